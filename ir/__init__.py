@@ -1,0 +1,1 @@
+"""Typed, pure graphs; the ops that they are made of; differentiation and rewriting."""

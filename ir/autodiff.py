@@ -1,0 +1,218 @@
+"""Reverse-mode differentiation over a tape of steps.
+
+The values on the tape are Tensors. They hold arrays in eager mode and nodes in a trace, so the
+same walk either computes gradients or adds them to a graph.
+"""
+
+from __future__ import annotations
+
+import functools
+import heapq
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from stillframe.ir.graph import next_serial
+from stillframe.ir.op import Op, Rule, Value
+from stillframe.ir.ops.elementwise import cast, where
+from stillframe.ir.ops.reductions import reduce_sum
+from stillframe.ir.ops.views import reshape
+from stillframe.ir.types import ArrayType
+
+
+class Step:
+    """One entry of the tape: it turns gradients of its results into gradients of its inputs."""
+
+    def __init__(self, edges: Sequence[Edge | None]) -> None:
+        self.edges = edges  # None for an input that needs no gradient
+        self.serial = next_serial()
+
+    @property
+    def inputs(self) -> list[Edge]:
+        return [edge for edge in self.edges if edge is not None]
+
+    def backward(self, grads: Mapping[int, Value], walk: Walk) -> Sequence[Value | Maybe | None]:
+        """`grads` has an entry for each result that the loss depends on."""
+        raise NotImplementedError
+
+    def release(self) -> None:
+        """Free what the backward pass that just ended has read."""
+
+
+class Result(NamedTuple):
+    step: Step
+    position: int
+
+
+Edge: TypeAlias = Result | Value  # where a gradient goes: to a step's result, or to a leaf Tensor
+
+
+class Maybe(NamedTuple):
+    """A gradient that exists only if a captured branch went one way. It is zero otherwise."""
+
+    grad: Value
+    present: Value
+
+
+class Saved(Protocol):
+    def restore(self) -> Value: ...
+
+
+class Walk:
+    """One backward pass."""
+
+    def __init__(self) -> None:
+        self.used: list[Step] = []  # the steps that read saved values
+
+    def finish(self) -> None:
+        for step in self.used:
+            step.release()
+
+    def run(
+        self, seeds: Iterable[tuple[Edge, Value]], since: int = -1
+    ) -> list[tuple[Edge, Value | Maybe]]:
+        """Push gradients back until they reach leaves, or steps older than the serial `since`."""
+        waiting: dict[Step, dict[int, Any]] = {}
+        order: list[tuple[int, Step]] = []
+        arrived: dict[object, tuple[Edge, Any]] = {}
+
+        def send(edge: Edge, grad: Any) -> None:
+            if isinstance(edge, Result) and edge.step.serial > since:
+                if edge.step not in waiting:
+                    waiting[edge.step] = {}
+                    heapq.heappush(order, (-edge.step.serial, edge.step))
+                grads = waiting[edge.step]
+                grads[edge.position] = _accumulate(grads.get(edge.position), grad)
+            else:
+                key = edge_key(edge)
+                arrived[key] = edge, _accumulate(arrived[key][1] if key in arrived else None, grad)
+
+        for edge, grad in seeds:
+            send(edge, grad)
+        while order:
+            _, step = heapq.heappop(order)
+            for edge, grad in zip(step.edges, self._through(step, waiting.pop(step))):
+                if edge is not None and grad is not None:
+                    send(edge, grad)
+        return list(arrived.values())
+
+    def _through(self, step: Step, grads: dict[int, Any]) -> Sequence[Any]:
+        flags = [grad.present for grad in grads.values() if isinstance(grad, Maybe)]
+        if not flags:
+            return step.backward(grads, self)
+        results = step.backward({at: grad_of(grad) for at, grad in grads.items()}, self)
+        if len(flags) < len(grads):
+            return results
+        present = functools.reduce(lambda a, b: a | b, flags)
+        return [None if grad is None else _only_if(present, grad) for grad in results]
+
+
+def edge_key(edge: Edge) -> object:
+    """A dict key for an edge; Tensors themselves compare element by element."""
+    return edge if isinstance(edge, Result) else id(edge)
+
+
+def grad_of(grad: Value | Maybe) -> Value:
+    return grad.grad if isinstance(grad, Maybe) else grad
+
+
+def _only_if(present: Value, grad: Value | Maybe) -> Maybe:
+    # A rule may turn the zero that stands for "no gradient" into NaN.
+    zeroed = where(present, grad_of(grad), 0)
+    return Maybe(zeroed, present & grad.present if isinstance(grad, Maybe) else present)
+
+
+def _accumulate(total: Value | Maybe | None, grad: Value | Maybe) -> Value | Maybe:
+    if total is None:
+        return grad
+    both = grad_of(total) + grad_of(grad)
+    if isinstance(total, Maybe) and isinstance(grad, Maybe):
+        return Maybe(both, total.present | grad.present)
+    return both
+
+
+def spent_error() -> RuntimeError:
+    return RuntimeError(
+        "backward() already ran through this computation and freed the values that it saved; "
+        "pass retain_graph=True to the first call, or compute the result again"
+    )
+
+
+_OPERAND_NAMES = {"x": 0, "y": 1, "z": 2}
+
+
+class OpStep(Step):
+    """The application of one op. It keeps only what the rules that will run ask for."""
+
+    def __init__(
+        self,
+        op: Op,
+        edges: Sequence[Edge | None],
+        operands: Sequence[Value],
+        attrs: Mapping[str, Any],
+        out: Value,
+        save: Callable[[Value], Saved],
+    ) -> None:
+        super().__init__(edges)
+        self.op, self.attrs = op, attrs
+        self.types = [ArrayType(each.dtype, each.shape) for each in operands]
+        saved: dict[str, Any] = {}
+        for position, edge in enumerate(edges):
+            for name in () if edge is None else _parameters(rule_for(op, position)):
+                if name in saved:
+                    continue
+                if name in _OPERAND_NAMES:
+                    saved[name] = save(operands[_OPERAND_NAMES[name]])
+                elif name == "out":
+                    saved[name] = save(out)
+                elif name == "indices":
+                    saved[name] = [save(index) for index in operands[len(op.grads) :]]
+        self.saved: dict[str, Any] | None = saved
+
+    def backward(self, grads: Mapping[int, Value], walk: Walk) -> list[Value | None]:
+        if self.saved is None:
+            raise spent_error()
+        if not self.op.grads:
+            name = self.attrs.get("function", self.op.name)
+            raise NotImplementedError(f"{name} has no gradient; detach() its operands")
+        known = {**self.attrs, "g": grads[0], "shapes": [each.shape for each in self.types]}
+        for name, held in self.saved.items():
+            known[name] = [each.restore() for each in held] if name == "indices" else held.restore()
+        if self.saved:
+            walk.used.append(self)
+        results: list[Value | None] = []
+        for position, (edge, wanted) in enumerate(zip(self.edges, self.types)):
+            rule = None if edge is None else rule_for(self.op, position)
+            known["position"], known["shape"] = position, wanted.shape
+            results.append(rule and _fit(rule(*(known[n] for n in _parameters(rule))), wanted))
+        return results
+
+    def release(self) -> None:
+        self.saved = None
+
+    def __repr__(self) -> str:
+        return f"<gradient of {self.op}>"
+
+
+def rule_for(op: Op, position: int) -> Rule | None:
+    if position < len(op.grads):
+        return op.grads[position]
+    return op.grads[-1] if op.variadic else None
+
+
+def saves_operands(op: Op) -> bool:
+    return any(name in _OPERAND_NAMES for rule in op.grads for name in _parameters(rule))
+
+
+@functools.cache
+def _parameters(rule: Rule | None) -> tuple[str, ...]:
+    return tuple(inspect.signature(rule).parameters) if rule else ()
+
+
+def _fit(grad: Value, wanted: ArrayType) -> Value:
+    """Undo the broadcasting and the cast that an operand went through."""
+    if grad.shape != wanted.shape:
+        padded = (1,) * (len(grad.shape) - len(wanted.shape)) + wanted.shape
+        axes = tuple(a for a, size in enumerate(padded) if size == 1 and grad.shape[a] != 1)
+        grad = reshape(reduce_sum(grad, axes=axes) if axes else grad, to=wanted.shape)
+    return grad if grad.dtype == wanted.dtype else cast(grad, dtype=wanted.dtype)

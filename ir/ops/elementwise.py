@@ -1,0 +1,232 @@
+"""Elementwise ops. Operands broadcast, and already have the dtypes of NumPy's loop."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from stillframe.ir.op import Elementwise, Rule, Value
+from stillframe.ir.scalar import Element, Emitter
+from stillframe.ir.types import BOOL, ArrayType, DType, broadcast_shapes
+
+BY_UFUNC: dict[np.ufunc, Elementwise] = {}
+
+
+def _declare(
+    ufunc: np.ufunc,
+    scalar: Callable[..., Element] | None = None,
+    *grads: Rule | None,
+    kinds: str = "biuf",
+) -> Elementwise:
+    name = ufunc.__name__
+
+    @functools.cache
+    def result_dtype(*dtypes: DType) -> DType:
+        *loop, out = ufunc.resolve_dtypes((*dtypes, None))
+        if tuple(loop) != dtypes:
+            raise TypeError(f"{name} has no loop for {', '.join(map(str, dtypes))}")
+        return out
+
+    BY_UFUNC[ufunc] = Elementwise(
+        name=name,
+        ufunc=ufunc,
+        infer=lambda *types: ArrayType(
+            result_dtype(*(t.dtype for t in types)), broadcast_shapes(*(t.shape for t in types))
+        ),
+        array=lambda xp, *arrays: getattr(xp, name)(*arrays),
+        scalar=scalar,
+        grads=grads,
+        kinds=kinds,
+    )
+    return BY_UFUNC[ufunc]
+
+
+def _math(ufunc: np.ufunc, function: str, *grads: Rule | None) -> Elementwise:
+    return _declare(ufunc, lambda k, *args: k.call(function, *args), *grads, kinds="f")
+
+
+def _is_float(x: Element) -> bool:
+    return bool(x.dtype.kind == "f")
+
+
+# Conversion and choice
+
+cast = Elementwise(
+    name="cast",
+    infer=lambda x, dtype: ArrayType(dtype, x.shape),
+    array=lambda xp, x, dtype: x.astype(dtype, order="C"),
+    scalar=lambda k, x, dtype: k.cast(x, dtype),
+    grads=(lambda g: g,),
+)
+
+
+def _where_type(condition: ArrayType, x: ArrayType, y: ArrayType) -> ArrayType:
+    if condition.dtype != BOOL or x.dtype != y.dtype:
+        raise TypeError(f"where cannot choose by {condition} between {x} and {y}")
+    return ArrayType(x.dtype, broadcast_shapes(condition.shape, x.shape, y.shape))
+
+
+where = Elementwise(
+    name="where",
+    infer=_where_type,
+    array=lambda xp, condition, x, y: xp.where(condition, x, y),
+    scalar=lambda k, condition, x, y: k.where(condition, x, y),
+    grads=(None, lambda g, x: where(x, g, 0), lambda g, x: where(x, 0, g)),
+)
+
+# Arithmetic
+
+add = _declare(
+    np.add, lambda k, x, y: x | y if x.dtype == BOOL else x + y, lambda g: g, lambda g: g
+)
+subtract = _declare(np.subtract, lambda k, x, y: x - y, lambda g: g, lambda g: -g)
+multiply = _declare(np.multiply, lambda k, x, y: x * y, lambda g, y: g * y, lambda g, x: g * x)
+divide = _declare(
+    np.divide, lambda k, x, y: x / y, lambda g, y: g / y, lambda g, x, y: -g * (x / y / y)
+)
+negative = _declare(np.negative, lambda k, x: -x, lambda g: -g)
+positive = _declare(np.positive, lambda k, x: x, lambda g: g)
+square = _declare(np.square, lambda k, x: x * x, lambda g, x: g * 2 * x)
+reciprocal = _declare(np.reciprocal, lambda k, x: 1 / x, lambda g, out: -g * out * out, kinds="f")
+absolute = _declare(
+    np.absolute,
+    lambda k, x: k.call("fabs", x) if _is_float(x) else k.where(x < 0, -x, x),
+    lambda g, x: g * sign(x),
+)
+sign = _declare(
+    np.sign,
+    lambda k, x: k.where(x != x, x, k.cast(x > 0, x.dtype) - k.cast(x < 0, x.dtype)),
+    None,
+)
+
+# A NaN on either side wins. On a tie the second operand is the result and gets the gradient.
+maximum = _declare(
+    np.maximum,
+    lambda k, x, y: k.where((x > y) | (x != x), x, y),
+    lambda g, x, y: where(x > y, g, 0),
+    lambda g, x, y: where(x > y, 0, g),
+)
+minimum = _declare(
+    np.minimum,
+    lambda k, x, y: k.where((x < y) | (x != x), x, y),
+    lambda g, x, y: where(x < y, g, 0),
+    lambda g, x, y: where(x < y, 0, g),
+)
+
+
+def _floor_divmod(k: Emitter, x: Element, y: Element) -> tuple[Element, Element]:
+    """Python's rounding, and NumPy's results where the machine's division would trap."""
+    k.warn("divide", y == 0)
+    signed = x.dtype.kind == "i"
+    divisor = k.where((y == 0) | (y == -1) if signed else y == 0, k.const(1, x.dtype), y)
+    quotient = x / divisor
+    rest = x - quotient * divisor
+    if signed:
+        overshot = (rest != 0) & ((rest < 0) != (y < 0))
+        quotient = k.where(y == -1, -x, quotient - k.cast(overshot, x.dtype))
+        rest = k.where(overshot, rest + y, rest)
+    return k.where(y == 0, y, quotient), rest
+
+
+def _floor_divide(k: Emitter, x: Element, y: Element) -> Element:
+    if x.dtype.kind == "i":
+        k.warn("over", (x == np.iinfo(x.dtype).min) & (y == -1))
+    return _floor_divmod(k, x, y)[0]
+
+
+floor_divide = _declare(np.floor_divide, _floor_divide, None, None, kinds="iu")
+remainder = _declare(
+    np.remainder,
+    lambda k, x, y: _floor_divmod(k, x, y)[1],
+    lambda g: g,
+    lambda g, x, y: -g * (x // y),
+    kinds="iu",
+)
+
+# Rounding
+
+floor, ceil, trunc, rint = (
+    _math(ufunc, ufunc.__name__, None) for ufunc in (np.floor, np.ceil, np.trunc, np.rint)
+)
+
+# Powers, logarithms and trigonometry
+
+
+def _power_base_grad(g: Value, x: Value, y: Value) -> Value:
+    return g * y * power(x, where(y == 0, 1, y) - 1)  # x ** 0 is flat, even at x = 0
+
+
+power = _math(
+    np.power, "pow", _power_base_grad, lambda g, out, x: g * out * log(where(x == 0, 1, x))
+)
+sqrt = _math(np.sqrt, "sqrt", lambda g, out: g / (2 * out))
+exp = _math(np.exp, "exp", lambda g, out: g * out)
+exp2 = _math(np.exp2, "exp2", lambda g, out: g * out * math.log(2))
+expm1 = _math(np.expm1, "expm1", lambda g, out: g * (out + 1))
+log = _math(np.log, "log", lambda g, x: g / x)
+log2 = _math(np.log2, "log2", lambda g, x: g / (x * math.log(2)))
+log10 = _math(np.log10, "log10", lambda g, x: g / (x * math.log(10)))
+log1p = _math(np.log1p, "log1p", lambda g, x: g / (x + 1))
+sin = _math(np.sin, "sin", lambda g, x: g * cos(x))
+cos = _math(np.cos, "cos", lambda g, x: -g * sin(x))
+tan = _math(np.tan, "tan", lambda g, out: g * (1 + out * out))
+sinh = _math(np.sinh, "sinh", lambda g, x: g * cosh(x))
+cosh = _math(np.cosh, "cosh", lambda g, x: g * sinh(x))
+tanh = _math(np.tanh, "tanh", lambda g, out: g * (1 - out * out))
+arcsin = _math(np.arcsin, "asin", lambda g, x: g / sqrt(1 - x * x))
+arccos = _math(np.arccos, "acos", lambda g, x: -g / sqrt(1 - x * x))
+arctan = _math(np.arctan, "atan", lambda g, x: g / (1 + x * x))
+arctan2 = _math(
+    np.arctan2,
+    "atan2",
+    lambda g, x, y: g * y / (x * x + y * y),
+    lambda g, x, y: -g * x / (x * x + y * y),
+)
+hypot = _math(np.hypot, "hypot", lambda g, out, x: g * x / out, lambda g, out, y: g * y / out)
+fabs = _math(np.fabs, "fabs", lambda g, x: g * sign(x))
+copysign = _math(np.copysign, "copysign", lambda g, out, x: g * sign(x) * sign(out), None)
+
+# Comparisons and logic
+
+less = _declare(np.less, lambda k, x, y: x < y)
+less_equal = _declare(np.less_equal, lambda k, x, y: x <= y)
+greater = _declare(np.greater, lambda k, x, y: x > y)
+greater_equal = _declare(np.greater_equal, lambda k, x, y: x >= y)
+equal = _declare(np.equal, lambda k, x, y: x == y)
+not_equal = _declare(np.not_equal, lambda k, x, y: x != y)
+isnan = _declare(np.isnan, lambda k, x: x != x)
+isinf = _declare(np.isinf, lambda k, x: k.call("fabs", x) == math.inf, kinds="f")
+isfinite = _declare(np.isfinite, lambda k, x: k.call("fabs", x) < math.inf, kinds="f")
+signbit = _declare(np.signbit, lambda k, x: k.call("copysign", k.const(1, x.dtype), x) < 0)
+logical_and = _declare(np.logical_and, lambda k, x, y: (x != 0) & (y != 0))
+logical_or = _declare(np.logical_or, lambda k, x, y: (x != 0) | (y != 0))
+logical_xor = _declare(np.logical_xor, lambda k, x, y: (x != 0) ^ (y != 0))
+logical_not = _declare(np.logical_not, lambda k, x: x == 0)
+
+# Bits
+
+
+def _shift(k: Emitter, x: Element, by: Element, shifted: Callable[..., Any], far: Any) -> Element:
+    """NumPy shifts every bit out where the count is too large; the machine wraps the count."""
+    near = (by >= 0) & (by < 8 * x.dtype.itemsize)
+    return k.where(near, shifted(x, k.where(near, by, k.const(0, x.dtype))), far)
+
+
+bitwise_and = _declare(np.bitwise_and, lambda k, x, y: x & y)
+bitwise_or = _declare(np.bitwise_or, lambda k, x, y: x | y)
+bitwise_xor = _declare(np.bitwise_xor, lambda k, x, y: x ^ y)
+invert = _declare(np.invert, lambda k, x: ~x)
+left_shift = _declare(
+    np.left_shift, lambda k, x, y: _shift(k, x, y, lambda a, b: a << b, k.const(0, x.dtype))
+)
+right_shift = _declare(
+    np.right_shift, lambda k, x, y: _shift(k, x, y, lambda a, b: a >> b, -k.cast(x < 0, x.dtype))
+)
+
+# NumPy's other elementwise functions have no scalar form, and run as calls into NumPy.
+for _ufunc in vars(np).values():
+    _plain = isinstance(_ufunc, np.ufunc) and _ufunc.nout == 1 and not _ufunc.signature
+    if _plain and _ufunc not in BY_UFUNC:
+        _declare(_ufunc)

@@ -1,0 +1,91 @@
+"""Reading and writing at positions that are data. Index arrays address the leading axes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from stillframe.ir.op import Elementwise, Op, Value
+from stillframe.ir.ops.elementwise import where
+from stillframe.ir.ops.sources import iota, scalar
+from stillframe.ir.ops.views import broadcast, reshape, zeros
+from stillframe.ir.scalar import Element, Emitter
+from stillframe.ir.sizes import Shape, Size, product
+from stillframe.ir.types import INDEX, ArrayType, broadcast_shapes, check_broadcasts_to
+
+
+def _check_array(xp: Any, index: Any, size: int, axis: int) -> Any:
+    outside = (index < -size) | (index >= size)
+    if outside.any():
+        culprit = index[outside].flat[0]
+        raise IndexError(f"index {culprit} is out of bounds for axis {axis} with size {size}")
+    return xp.where(index < 0, index + size, index)
+
+
+def _check_scalar(k: Emitter, index: Element, size: Size, axis: int) -> Element:
+    wrapped = k.where(index < 0, index + k.size(size), index)
+    k.fail((wrapped < 0) | (wrapped >= k.size(size)))
+    return wrapped
+
+
+# `gather` and `scatter` trust their indices, so each one passes through this first.
+check_index = Elementwise(
+    name="check_index",
+    infer=lambda index, size, axis: index,
+    array=_check_array,
+    scalar=_check_scalar,
+    may_fail=True,
+)
+
+
+def _gather_type(x: ArrayType, *indices: ArrayType) -> ArrayType:
+    if len(indices) > len(x.shape) or any(index.dtype != INDEX for index in indices):
+        raise IndexError(f"cannot index {x} with {', '.join(map(str, indices))}")
+    picked = broadcast_shapes(*(index.shape for index in indices))
+    return ArrayType(x.dtype, picked + x.shape[len(indices) :])
+
+
+gather: Op = Op(
+    name="gather",
+    infer=_gather_type,
+    # NumPy takes 0-d indices for integers, and would give a view.
+    array=lambda xp, x, *indices: x[indices] if any(i.ndim for i in indices) else x[indices].copy(),
+    grads=(lambda g, shape, indices: scatter(zeros(g, shape), g, *indices, add=True),),
+)
+
+
+def _scatter_type(x: ArrayType, y: ArrayType, *indices: ArrayType, add: bool) -> ArrayType:
+    if x.dtype != y.dtype:
+        raise TypeError(f"cannot write {y} into {x}")
+    check_broadcasts_to(y.shape, _gather_type(x, *indices).shape)
+    return x
+
+
+def _scatter_array(xp: Any, x: Any, y: Any, *indices: Any, add: bool, in_place: bool = False) -> Any:
+    out = x if in_place else x.copy()
+    if add:
+        xp.add.at(out, indices, y)
+    else:
+        out[indices] = y
+    return out
+
+
+def _survivors(g: Value, indices: Sequence[Value]) -> Value:
+    """Which writes were not overwritten by a later one to the same position."""
+    picked: Shape = broadcast_shapes(*(index.shape for index in indices))
+    order = reshape(iota.like(g, count=product(picked)), to=picked)
+    nobody = broadcast(scalar(g, -1, INDEX), to=g.shape[: len(indices)])
+    last = gather(scatter(nobody, order, *indices, add=False), *indices)
+    return reshape(last == order, to=picked + (1,) * (len(g.shape) - len(indices)))
+
+
+# Where positions repeat, the last write stays; with `add`, all of them accumulate.
+scatter: Op = Op(
+    name="scatter",
+    infer=_scatter_type,
+    array=_scatter_array,
+    grads=(
+        lambda g, indices, add: g if add else scatter(g, zeros(g, ()), *indices, add=False),
+        lambda g, indices, add: (
+            gather(g, *indices) if add else where(_survivors(g, indices), gather(g, *indices), 0)
+        ),
+    ),
+)

@@ -1,0 +1,250 @@
+"""What Tensors and traced NumPy arrays share: storage, views, writes, and applying an op.
+
+`_data` is a real array in eager mode and a graph node in a trace. A view is its storage's root and
+a path of view ops. In a trace a write gives the storage a new root node, and its views notice by
+the version.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stillframe.ir.graph import Node, next_serial
+from stillframe.ir.op import Op, View
+from stillframe.ir.ops.sources import constant, literal
+from stillframe.ir.ops.views import (
+    Hop,
+    Path,
+    broadcast,
+    follow,
+    follow_strides,
+    reshape,
+    update,
+)
+from stillframe.ir.sizes import Shape, Size, product
+from stillframe.ir.types import DType, dense_strides, restride
+from stillframe.runtime import devices
+from stillframe.runtime.modes import Untraceable, open_recording
+
+
+class Storage:
+    """Memory that several arrays may show."""
+
+    version = 0
+    saved = False  # the tape holds this version
+    exposed = False  # NumPy arrays show it too, so it can change without notice
+    backup: Any = None  # a copy of the saved version, made when it was exposed
+
+    def __init__(self, data: Any) -> None:
+        self.data = data
+
+
+class TracedStorage(Storage):
+    strides: Shape | None = None  # None for row-major
+    is_input = False
+    # After a captured branch a result may be, or may not be, an array from before it.
+    branch: int | None = None  # the trace step of that branch
+    twins: frozenset[TracedStorage] = frozenset()
+    same_as: Sequence[tuple[Array, Array]] = ()  # (condition, the array that it then is)
+
+    def __init__(self, data: Node) -> None:
+        self.data = data
+        self.serial = next_serial()
+
+    def unresolved(self) -> Untraceable:
+        cause = "this array is written, and whether another one shares it depends on the branch"
+        return Untraceable("branch-alias", cause, "copy() it in the arm that keeps it", self.branch)
+
+
+class Array:
+    _default_float: ClassVar[DType]
+    _path: Path = ()
+    _seen = 0  # the storage version that `_data` and the tape edge were derived from
+    _storage: Any
+
+    def __init__(self, data: Any) -> None:
+        self._data = data
+        self._storage = TracedStorage(data) if type(data) is Node else Storage(data)
+
+    @property
+    def shape(self) -> Any:
+        return self._data.shape
+
+    @property
+    def dtype(self) -> DType:
+        dtype: DType = self._data.dtype
+        return dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._data.shape)
+
+    @property
+    def size(self) -> Size:
+        return product(self._data.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> Size:
+        return self.size * self.itemsize
+
+    @property
+    def device(self) -> str:
+        if self._traced:
+            return open_recording().device or devices.CPU
+        return devices.device_of(self._data)
+
+    @property
+    def _traced(self) -> bool:
+        return type(self._data) is Node
+
+    def _value(self) -> Any:
+        """`_data`, brought up to date with any writes."""
+        if self._seen != self._storage.version:
+            self._refresh()
+        return self._data
+
+    def _real(self, purpose: str) -> Any:
+        if self._traced:
+            raise Untraceable(
+                "tensor-to-python",
+                f"{purpose} needs the value of a {self._data.type}, "
+                "which exists only once the graph has run",
+                "return the array, and read it outside the compiled function",
+            )
+        return self._data
+
+    def _refresh(self) -> None:
+        storage = self._storage
+        if self._traced:
+            if storage.data is None:
+                raise storage.unresolved()
+            self._data = follow(self._path, storage.data, Node)
+        self._seen = storage.version
+
+    def _strides(self) -> Shape:
+        if not self._traced:
+            return tuple(stride // self.itemsize for stride in self._data.strides)
+        self._value()
+        root = self._storage.data.shape
+        layout = follow_strides(self._path, root, self._storage.strides or dense_strides(root))
+        assert layout is not None
+        return layout[1]
+
+    # Making arrays like this one
+
+    def _new(self, data: Any) -> Self:
+        return type(self)(data)
+
+    def _literal(self, value: NDArray[Any]) -> Self:
+        if self._traced:
+            return self._apply(constant, (), literal(value))
+        return self._new(devices.move(value, self.device))
+
+    def _adopt(self, other: Any) -> Self:
+        """Take a plain array, real or traced, as an operand."""
+        raise NotImplementedError
+
+    def _as_result(self) -> Self:
+        """Where NumPy would return a scalar rather than a 0-d array, so does a plain array."""
+        return self
+
+    def _as_array(self) -> Self:
+        """The reverse of `_as_result`."""
+        return self
+
+    def _laid_out_like(self, other: Self) -> Self:
+        """`other`, which is fresh and has this shape, in this array's memory order."""
+        return other
+
+    def _promotable(self, kinds: Sequence[Any]) -> Sequence[Any]:
+        """Adjust operand dtypes (or Python types) before NumPy's promotion sees them."""
+        return kinds
+
+    def _limit(self, dtype: DType, kinds: Sequence[Any]) -> DType:
+        """Adjust the dtype that NumPy's promotion chose for those operands."""
+        return dtype
+
+    # Ops
+
+    def _apply(self, op: Op, operands: Sequence[Array], attrs: Mapping[str, Any]) -> Self:
+        """Apply a primitive to operands that need no promotion."""
+        values = [operand._value() for operand in operands]
+        if type(self._data) is Node:
+            data = Node(op, *values, **attrs)
+            if op.may_fail:
+                open_recording().checks.append(data)
+        else:
+            data = self._compute(op, values, attrs)
+        out = self._new(data)
+        if isinstance(op, View) and (op is not reshape or operands[0]._shows_as(attrs["to"])):
+            out._share(operands[0], (Hop(op, attrs["to"]),))
+        return out
+
+    def _apply_in_layout(self, op: Op, operands: Sequence[Array], attrs: Mapping[str, Any]) -> Self:
+        """As `_apply`, for ops whose result NumPy lays out in the memory order of the operands."""
+        return self._apply(op, operands, attrs)
+
+    def _compute(self, op: Op, values: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
+        xp, device = np, self.device
+        for value in values:
+            if devices.device_of(value) != device:
+                raise ValueError(
+                    f"{op} got arrays on {device} and on {devices.device_of(value)}; "
+                    "move one with .to(device)"
+                )
+        if device != devices.CPU:
+            xp = devices.namespace(device)
+        data = devices.run_on(device, op.array, *values, **attrs)
+        # Computed results are row-major, as a graph's are, so both agree on what reshape shares.
+        return data if isinstance(op, View) else xp.asarray(data, order="C")
+
+    def _shows_as(self, shape: Shape) -> bool:
+        if not self._traced and self._data.flags.c_contiguous:
+            return True
+        return restride(self.shape, self._strides(), shape) is not None
+
+    def _share(self, source: Any, hops: Path) -> None:
+        self._storage, self._path, self._seen = source._storage, source._path + hops, source._seen
+
+    def _write(self, value: Array) -> None:
+        """Overwrite every element with `value`, which has this dtype and broadcasts to this shape."""
+        storage = self._storage
+        if self._traced:
+            self._write_node(value._value())
+        else:
+            if value.device != self.device:
+                raise ValueError(f"cannot write an array on {value.device} to one on {self.device}")
+            self._data[...] = value._data
+            storage.saved, storage.backup = False, None
+        storage.version = next_serial()
+
+    def _write_node(self, value: Node) -> None:
+        storage, trace = self._storage, open_recording()
+        self._value()
+        if any(op is broadcast for op, _ in self._path):
+            raise ValueError("assignment destination is read-only")
+        check_updatable(self._path, storage.data.shape)
+        written = Node(update, storage.data, value, path=self._path)
+        trace.before_write(self)
+        for fork in trace.forks:
+            fork.before_write(self)
+        for twin in storage.twins - {storage}:
+            if twin.is_input:
+                raise storage.unresolved()
+            twin.data, twin.version = None, next_serial()
+        storage.data, storage.same_as = written, ()
+
+
+def check_updatable(path: Path, root: Shape) -> None:
+    if follow_strides(path, root, dense_strides(root)) is None:
+        raise NotImplementedError(
+            "this write goes through a reshape of an array that is not row-major; copy() it first"
+        )

@@ -1,0 +1,112 @@
+"""The public ways to make a Tensor."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stillframe.ir.graph import Node
+from stillframe.ir.ops.sources import constant, literal
+from stillframe.runtime import devices
+from stillframe.runtime.functions import creation
+from stillframe.runtime.modes import Untraceable, recording
+from stillframe.runtime.promotion import as_array, copy_of
+from stillframe.runtime.tensor import FLOAT32, Tensor
+
+_generator = np.random.default_rng()
+
+
+def _make(device: str | None, requires_grad: bool, build: Callable[[Tensor], Tensor]) -> Tensor:
+    """Call `build` with a Tensor on `device`, for it to make another like."""
+    target, trace, nothing = devices.parse(device), recording.get(), np.zeros((), bool)
+    if trace is None:
+        made = build(Tensor(devices.move(nothing, target)))
+    else:
+        trace.use_device(target)
+        made = build(Tensor(Node(constant, **literal(nothing))))
+    made.requires_grad = requires_grad
+    return made
+
+
+def to_tensor(
+    data: Any, dtype: Any = None, device: str | None = None, requires_grad: bool = False
+) -> Tensor:
+    """A new leaf that holds a copy of `data`. Python floats become float32."""
+    if isinstance(data, Tensor):
+        device = device or data.device
+        data = data.detach().to(device)
+    elif devices.is_array(data):
+        device = device or devices.device_of(data)
+        data = devices.move(data, devices.parse(device))
+    return _make(device, requires_grad, lambda like: copy_of(as_array(data, like, dtype).detach()))
+
+
+def from_numpy(array: NDArray[Any]) -> Tensor:
+    """A Tensor that shares the memory of `array`."""
+    if recording.get() is not None:
+        raise Untraceable("shared-memory", "from_numpy() shares real memory", "use to_tensor()")
+    if not devices.is_array(array):
+        raise TypeError(f"from_numpy() takes an array, not {type(array).__name__}")
+    view = np.asarray(array).view() if isinstance(array, np.ndarray) else array.view()
+    return _make(devices.device_of(view), False, lambda like: as_array(view, like))
+
+
+def full(
+    shape: Any,
+    fill_value: Any,
+    dtype: Any = None,
+    *,
+    device: str | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    return _make(device, requires_grad, lambda like: creation.full(like, shape, fill_value, dtype))
+
+
+def zeros(
+    shape: Any, dtype: Any = None, *, device: str | None = None, requires_grad: bool = False
+) -> Tensor:
+    return _make(device, requires_grad, lambda like: creation.filled(like, shape, 0, dtype))
+
+
+def ones(
+    shape: Any, dtype: Any = None, *, device: str | None = None, requires_grad: bool = False
+) -> Tensor:
+    return _make(device, requires_grad, lambda like: creation.filled(like, shape, 1, dtype))
+
+
+empty = zeros
+
+
+def arange(
+    start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: str | None = None
+) -> Tensor:
+    return _make(device, False, lambda like: creation.arange(like, start, stop, step, dtype))
+
+
+def seed(value: int) -> None:
+    """Restart the random stream of `rand`, `randn` and the layers' initialisers."""
+    _draw("seed").bit_generator.state = np.random.PCG64(value).state
+
+
+def rand(
+    shape: Any, dtype: Any = FLOAT32, *, device: str | None = None, requires_grad: bool = False
+) -> Tensor:
+    """Uniform samples from [0, 1)."""
+    samples = _draw("rand").random(shape)
+    below_one = 1 - np.finfo(dtype).epsneg  # rounding to `dtype` must not reach 1
+    return to_tensor(np.minimum(samples, below_one), dtype, device, requires_grad)
+
+
+def randn(
+    shape: Any, dtype: Any = FLOAT32, *, device: str | None = None, requires_grad: bool = False
+) -> Tensor:
+    """Samples from the standard normal distribution."""
+    return to_tensor(_draw("randn").standard_normal(shape), dtype, device, requires_grad)
+
+
+def _draw(name: str) -> np.random.Generator:
+    if recording.get() is not None:
+        remedy = "draw the numbers outside, and pass them in"
+        raise Untraceable("random", f"{name}() changes the random stream", remedy)
+    return _generator

@@ -1,0 +1,150 @@
+"""Elementwise calls: promotion, `out=` and `where=`, and the functions composed from them."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from stillframe.ir.autodiff import saves_operands
+from stillframe.ir.ops import elementwise as ops
+from stillframe.ir.types import BOOL, DType, check_broadcasts_to
+from stillframe.runtime.array import Array
+from stillframe.runtime.functions.table import implements
+from stillframe.runtime.modes import grad_mode
+from stillframe.runtime.promotion import as_array, copy_of, kind_of, operands, result_dtype
+
+
+def call(ufunc: np.ufunc, *args: Any, out: Any = None, where: Any = True, dtype: Any = None) -> Any:
+    if len(args) == ufunc.nin + 1 and out is None:
+        *inputs, out = args
+        args = tuple(inputs)
+    if isinstance(out, tuple):
+        (out,) = out
+    op = ops.BY_UFUNC[ufunc]
+    like, values = operands(*args)
+    if out is not None and saves_operands(op):
+        values = spare(values, out)
+    kinds = tuple(like._promotable([kind_of(value) for value in values]))
+    loop = _loop(ufunc, None if dtype is None else np.dtype(dtype), *kinds)
+    if dtype is None:
+        loop = tuple(like._limit(each, kinds) for each in loop)
+    values = [as_array(value, like, each) for value, each in zip(values, loop)]
+    if where is True:
+        result = like._apply_in_layout(op, values, {})._as_result()
+        return result if out is None else deliver(result, out)
+    if out is None:
+        raise TypeError("where= needs out=, or the other elements would be uninitialised")
+    # NumPy skips the masked elements, so they must neither warn nor fail.
+    mask = as_mask(where, like)
+    values = [select(mask, v, as_array(0.5 if v.dtype.kind == "f" else 1, like, v.dtype)) for v in values]
+    return deliver(select(mask, checked_cast(like._apply(op, values, {}), out), out), out)
+
+
+def as_mask(where: Any, like: Array) -> Any:
+    mask = as_array(where, like)
+    if mask.dtype != BOOL:
+        raise TypeError(f"a mask must be bool, not {mask.dtype}")
+    return mask
+
+
+@functools.lru_cache(maxsize=None, typed=True)  # typed, because `np.dtype(float) == float`
+def _loop(ufunc: np.ufunc, dtype: DType | None, *kinds: Any) -> tuple[DType, ...]:
+    signature = (None,) * ufunc.nin + (dtype,)
+    return ufunc.resolve_dtypes((*kinds, None), signature=signature)[:-1]
+
+
+def spare(values: list[Any], out: Any) -> list[Any]:
+    """Copy the operands that a gradient will need after `out` has been overwritten."""
+    if not grad_mode.get() or not any(getattr(v, "requires_grad", False) for v in values):
+        return values
+    doomed = getattr(out, "_storage", None)
+    return [copy_of(v) if isinstance(v, Array) and v._storage is doomed else v for v in values]
+
+
+def checked_cast(result: Any, out: Any) -> Any:
+    if not isinstance(out, Array):
+        raise TypeError(
+            f"cannot write a Tensor into {type(out).__name__}; use x = x + y, or y.numpy()"
+        )
+    if not np.can_cast(result.dtype, out.dtype, "same_kind"):
+        raise TypeError(
+            f"Cannot cast the result from {result.dtype} to {out.dtype} "
+            "with casting rule 'same_kind'"
+        )
+    return as_array(result, out, out.dtype)
+
+
+def deliver(result: Any, out: Any) -> Any:
+    """Write a result to its `out=` argument."""
+    value = checked_cast(result, out)
+    check_broadcasts_to(value.shape, out.shape)
+    out._write(value)
+    return out
+
+
+def power(x: Any, y: Any, out: Any = None) -> Any:
+    """The `**` operator, which for some exponents is another function."""
+    if isinstance(x, Array) and type(y) in (int, float):
+        if x.dtype.kind == "f" and y in _POWERS and (y == 2 or x.ndim):
+            return call(_POWERS[y], x, out=out)
+        if y == 2 and type(y) is int:
+            return call(np.square, x, out=out)
+        if x.dtype.kind == "f" and y in (3, 4):
+            base = spare([x], out)[0]
+            squared = call(np.square, base)
+            return call(np.multiply, squared, base if y == 3 else squared, out=out)
+    return call(np.power, x, y, out=out)
+
+
+_POWERS: dict[float, np.ufunc] = {2: np.square, 0.5: np.sqrt, -1: np.reciprocal, 1: np.positive}
+
+
+@implements(np.where)
+def select(condition: Any, x: Any, y: Any, /) -> Any:
+    like, (condition, *choices) = operands(condition, x, y)
+    dtype = result_dtype(like, choices)
+    values = [as_array(condition, like, BOOL), *(as_array(c, like, dtype) for c in choices)]
+    return like._apply_in_layout(ops.where, values, {})
+
+
+@implements(np.astype)
+def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Any:
+    dtype = np.dtype(dtype)
+    if dtype.kind not in "biufc" or not dtype.isnative:
+        raise TypeError(f"arrays of dtype {dtype} are not supported")
+    if not copy and x.dtype == dtype:
+        return x
+    return x._apply_in_layout(ops.cast, [x], {"dtype": dtype})
+
+
+@implements(np.copy)
+def copy(a: Any) -> Any:
+    a = as_array(a)
+    return astype(a, a.dtype)
+
+
+@implements(np.clip)
+def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **named: Any) -> Any:
+    low, high = named.pop("min", a_min), named.pop("max", a_max)
+    if named:
+        raise TypeError(f"clip() got an unexpected keyword argument {next(iter(named))!r}")
+    result = as_array(a)
+    if low is None and high is None:
+        result = call(np.positive, result)
+    if low is not None:
+        result = call(np.maximum, low, result)
+    if high is not None:
+        result = call(np.minimum, high, result)
+    return result if out is None else deliver(result, out)
+
+
+@implements(np.round, np.around)
+def round_(a: Any, decimals: int = 0) -> Any:
+    a = as_array(a)
+    if a.dtype.kind != "f" or a.dtype.itemsize < 4:
+        raise TypeError(f"round is not supported for {a.dtype}")
+    if decimals == 0:
+        return call(np.rint, a)
+    scale = 10.0 ** abs(int(decimals))
+    there, back = (np.multiply, np.divide) if decimals > 0 else (np.divide, np.multiply)
+    return call(back, call(np.rint, call(there, a, scale)), scale)

@@ -1,0 +1,210 @@
+"""`x[key]` and `x[key] = value`, in every form that NumPy has."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stillframe.ir.ops import views
+from stillframe.ir.ops.indexing import check_index, gather, scatter
+from stillframe.ir.ops.sources import iota
+from stillframe.ir.ops.views import Span
+from stillframe.ir.sizes import Symbolic
+from stillframe.ir.types import BOOL, INDEX, broadcast_shapes, same_shape
+from stillframe.runtime.array import Array
+from stillframe.runtime.functions import elementwise, shapes
+from stillframe.runtime.functions.table import as_axis, implements
+from stillframe.runtime.modes import Untraceable
+from stillframe.runtime.promotion import as_array, copy_of, leader
+
+
+class _Place(NamedTuple):
+    """A key, split into a view and the index arrays that address its leading axes."""
+
+    view: Any
+    indices: list[Any]
+    position: int  # where NumPy puts the axes that those arrays select
+
+    def reorder(self) -> tuple[int, ...]:
+        """The permutation from `gather`'s result to NumPy's."""
+        picked = len(broadcast_shapes(*(index.shape for index in self.indices)))
+        rest = list(range(picked, picked + self.view.ndim - len(self.indices)))
+        return (*rest[: self.position], *range(picked), *rest[self.position :])
+
+
+def getitem(x: Any, key: Any) -> Any:
+    like = leader(x, key)
+    entries = _entries(key, like)
+    place = _locate(as_array(x, like), entries)
+    if place.indices:
+        result = gather(place.view, *place.indices)
+        result = views.permute(result, to=place.reorder()) if place.position else result
+    else:
+        result = place.view
+    if result.ndim or _has_ellipsis(entries):
+        return result
+    return copy_of(result)._as_result()  # one element is a value, not a view
+
+
+def setitem(x: Any, key: Any, value: Any, add: bool = False) -> None:
+    entries = _entries(key, x)
+    if isinstance(value, np.generic) and x.dtype.kind in "iu":
+        value = value.item()  # NumPy checks that a scalar fits, but lets an array wrap
+    value = as_array(value, x, x.dtype)
+    if _is_one_mask(entries) and value.ndim == 0 and not add:
+        _check_mask(entries[0], x.shape[: entries[0].ndim])
+        mask = shapes.reshape(entries[0], entries[0].shape + (1,) * (x.ndim - entries[0].ndim))
+        x._write(elementwise.select(mask, value, x))
+        return
+    place = _locate(x, entries)
+    rank = len(place.reorder())
+    if value.ndim > rank and (rank == 0 or _is_one_mask(entries)) and not _has_ellipsis(entries):
+        raise ValueError("setting an array element with a sequence")
+    if value.ndim > rank and all(size == 1 for size in value.shape[: value.ndim - rank]):
+        value = views.reshape(value, to=value.shape[value.ndim - rank :])
+    if place.position:
+        padded = views.reshape(value, to=(1,) * (rank - value.ndim) + value.shape)
+        value = views.permute(padded, to=views.inverse(place.reorder()))
+    if place.indices:
+        value = scatter(place.view, value, *place.indices, add=add)
+    elif add:
+        value = elementwise.call(np.add, place.view, value)
+    place.view._write(value)
+
+
+def _entries(key: Any, like: Array) -> list[Any]:
+    def convert(entry: Any) -> Any:
+        if entry is None or entry is ... or type(entry) in (slice, int, Symbolic):
+            return entry
+        if isinstance(entry, np.integer):
+            return int(entry)
+        listed = isinstance(entry, list | tuple | range)
+        if not (listed or isinstance(entry, Array | bool | np.bool_) or hasattr(entry, "shape")):
+            raise IndexError(f"{type(entry).__name__} is not a valid index")
+        array = as_array(entry, like)
+        if array.dtype.kind not in "biu" and not (listed and array.size == 0):
+            raise IndexError("arrays used as indices must be of integer (or boolean) type")
+        return array if array.dtype == BOOL else as_array(array, like, INDEX)
+
+    return [convert(entry) for entry in (key if isinstance(key, tuple) else (key,))]
+
+
+def _has_ellipsis(entries: list[Any]) -> bool:
+    return any(entry is ... for entry in entries)
+
+
+def _is_mask(entry: Any) -> bool:
+    return isinstance(entry, Array) and entry.dtype == BOOL
+
+
+def _is_one_mask(entries: list[Any]) -> bool:
+    return len(entries) == 1 and _is_mask(entries[0])
+
+
+def _check_mask(mask: Array, shape: Any) -> None:
+    if not same_shape(mask.shape, shape):
+        raise IndexError(f"boolean index of shape {mask.shape} did not match axes of shape {shape}")
+
+
+def _locate(x: Any, entries: list[Any]) -> _Place:
+    taken = sum(e.ndim if _is_mask(e) else e is not None and e is not ... for e in entries)
+    ellipses = sum(entry is ... for entry in entries)
+    if taken > x.ndim:
+        raise IndexError(
+            f"too many indices for array: array is {x.ndim}-dimensional, but {taken} were indexed"
+        )
+    if ellipses > 1:
+        raise IndexError("an index can only have a single ellipsis ('...')")
+
+    key: list[Any] = []
+    indices: dict[int, Any] = {}  # by axis of the view
+    axis = rank = 0  # of `x`, and of the view
+
+    def keep(entry: slice = slice(None)) -> None:
+        nonlocal axis, rank
+        key.append(shapes.span(entry, x.shape[axis]))
+        axis, rank = axis + 1, rank + 1
+
+    def pick(index: Any) -> None:
+        indices[rank] = check_index(index, size=x.shape[axis], axis=axis)
+        keep()
+
+    for entry in entries if ellipses else [*entries, ...]:
+        if entry is ...:
+            for _ in range(x.ndim - taken):
+                keep()
+        elif isinstance(entry, slice):
+            keep(entry)
+        elif entry is None or (_is_mask(entry) and entry.ndim == 0):
+            if entry is not None:
+                (index,) = nonzero(shapes.reshape(entry, 1))
+                indices[rank] = index
+            key.append(None)
+            rank += 1
+        elif _is_mask(entry):
+            _check_mask(entry, x.shape[axis : axis + entry.ndim])
+            for index in nonzero(entry):
+                pick(index)
+        elif isinstance(entry, Array):
+            pick(entry)
+        else:
+            size = x.shape[axis]
+            if not -size <= entry < size:
+                raise IndexError(f"index {entry} is out of bounds for axis {axis} with size {size}")
+            key.append(entry + size if entry < 0 else entry)
+            axis += 1
+
+    whole = all(isinstance(e, Span) and e == (0, n, 1) for e, n in zip(key, x.shape))
+    view = x if indices and whole and len(key) == x.ndim else views.select(x, to=tuple(key))
+    if not indices:
+        return _Place(view, [], 0)
+    # Beside an index array, integers count as arrays too. If something stands between two of
+    # them, the selected axes go first.
+    fancy = [at for at, e in enumerate(entries) if isinstance(e, Array | int | Symbolic)]
+    together = fancy[-1] - fancy[0] == len(fancy) - 1
+    order = (*indices, *(at for at in range(rank) if at not in indices))
+    view = view if order == tuple(range(rank)) else views.permute(view, to=order)
+    return _Place(view, list(indices.values()), min(indices) if together else 0)
+
+
+@implements(np.nonzero)
+def nonzero(a: Any) -> tuple[Any, ...]:
+    if a._traced:
+        raise Untraceable(
+            "data-dependent-size",
+            "the number of elements that a mask selects depends on the data",
+            "use np.where(mask, x, y), which keeps the shape",
+        )
+    return tuple(a._new(index) for index in a._data.nonzero())
+
+
+@implements(np.take)
+def take(a: Any, indices: Any, axis: int | None = None) -> Any:
+    like = leader(a, indices)
+    a, indices = as_array(a, like), as_array(indices, like)
+    if indices.dtype == BOOL:
+        indices = as_array(indices, like, INDEX)
+    if axis is None:
+        return getitem(shapes.reshape(a, -1), indices)
+    taken = getitem(a, (*[slice(None)] * as_axis(axis, a.ndim), indices))
+    return copy_of(taken) if taken._path else taken
+
+
+@implements(np.take_along_axis)
+def take_along_axis(arr: Any, indices: Any, axis: int = -1) -> Any:
+    like = leader(arr, indices)
+    arr, indices = as_array(arr, like), as_array(indices, like)
+    if indices.dtype.kind not in "iu":
+        raise IndexError("`indices` must be an integer array")
+    if indices.ndim != arr.ndim:
+        raise ValueError("`indices` and `arr` must have the same number of dimensions")
+    key = [
+        views.reshape(iota.like(like, count=size), to=(size,) + (1,) * (arr.ndim - at - 1))
+        for at, size in enumerate(arr.shape)
+    ]
+    key[as_axis(axis, arr.ndim)] = indices
+    return getitem(arr, tuple(key))
+
+
+@implements(np.copyto)
+def copyto(dst: Any, src: Any) -> None:
+    elementwise.deliver(as_array(src, dst), dst)

@@ -1,0 +1,110 @@
+"""Sums, extremes and statistics over axes."""
+
+from typing import Any
+
+import numpy as np
+
+from stillframe.ir.op import Reduction
+from stillframe.ir.ops import views
+from stillframe.ir.ops.reductions import reduce_max, reduce_min, reduce_prod, reduce_sum
+from stillframe.ir.sizes import Size, product
+from stillframe.ir.types import BOOL, INDEX, DType
+from stillframe.runtime.functions.elementwise import call
+from stillframe.runtime.functions.table import as_axes, implements
+from stillframe.runtime.modes import Untraceable
+from stillframe.runtime.promotion import as_array
+
+
+def _reduce(op: Reduction, a: Any, axis: Any, keepdims: bool, dtype: Any = None) -> Any:
+    if isinstance(axis, list):
+        raise TypeError("axis must be None, an int or a tuple of ints")
+    a = as_array(a, dtype=dtype)
+    axes = _axes(a, axis)
+    # Half precision would lose most of a long sum.
+    wide = as_array(a, a, np.float32) if a.dtype == np.float16 else a
+    result = wide._apply_in_layout(op, [wide], {"axes": axes})
+    result = as_array(result, a, a.dtype)
+    if not keepdims:
+        result = views.reshape(result, to=tuple(n for at, n in enumerate(a.shape) if at not in axes))
+    return result._as_result()
+
+
+def _axes(a: Any, axis: Any) -> tuple[int, ...]:
+    return tuple(range(a.ndim) if axis is None else sorted(as_axes(axis, a.ndim)))
+
+
+def _accumulator(a: Any, dtype: Any) -> DType:
+    if dtype is not None:
+        return np.dtype(dtype)
+    given: DType = a.dtype
+    return {"b": INDEX, "i": INDEX, "u": np.dtype(np.uint64)}.get(given.kind, given)
+
+
+@implements(np.sum)
+def sum_(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    a = as_array(a)
+    return _reduce(reduce_sum, a, axis, keepdims, _accumulator(a, dtype))
+
+
+@implements(np.prod)
+def prod(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    a = as_array(a)
+    return _reduce(reduce_prod, a, axis, keepdims, _accumulator(a, dtype))
+
+
+@implements(np.max, np.amax)
+def max_(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return _reduce(reduce_max, a, axis, keepdims)
+
+
+@implements(np.min, np.amin)
+def min_(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return _reduce(reduce_min, a, axis, keepdims)
+
+
+@implements(np.any)
+def any_(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return _reduce(reduce_sum, a, axis, keepdims, BOOL)
+
+
+@implements(np.all)
+def all_(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return _reduce(reduce_prod, a, axis, keepdims, BOOL)
+
+
+def _count(a: Any, axis: Any, ddof: Any = 0) -> Size:
+    count: Size = product(a.shape[at] for at in _axes(a, axis)) - ddof
+    if count <= 0 and a._traced:
+        raise Untraceable("empty-mean", "NumPy warns about statistics of too few elements")
+    return max(count, 0)
+
+
+def _floating(a: Any, dtype: Any) -> Any:
+    """`a` in the dtype that its statistics have."""
+    a = as_array(a, dtype=dtype)
+    if a.dtype.kind in "fc":
+        return a
+    if dtype is not None:
+        raise TypeError(f"statistics need a floating dtype, not {a.dtype}")
+    return as_array(a, a, a._default_float)
+
+
+@implements(np.mean)
+def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    a = _floating(a, dtype)
+    total = sum_(a, axis, np.promote_types(a.dtype, np.float32), keepdims=keepdims)
+    return as_array(call(np.divide, total, _count(a, axis)), a, a.dtype)._as_result()
+
+
+@implements(np.var)
+def var(a: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
+    a = _floating(a, None)
+    spread = call(np.subtract, a, mean(a, axis, keepdims=True))
+    spread = call(np.absolute, spread) if a.dtype.kind == "c" else spread
+    total = sum_(call(np.square, spread), axis, keepdims=keepdims)
+    return call(np.divide, total, _count(a, axis, ddof))
+
+
+@implements(np.std)
+def std(a: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
+    return call(np.sqrt, var(a, axis, ddof=ddof, keepdims=keepdims))

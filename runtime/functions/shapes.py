@@ -1,0 +1,206 @@
+"""Reshaping, reordering, joining and splitting."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stillframe.ir.ops import views
+from stillframe.ir.ops.reductions import transposed
+from stillframe.ir.ops.views import Span
+from stillframe.ir.sizes import Size, equal, product, settle
+from stillframe.ir.types import is_dense
+from stillframe.runtime.functions.table import (
+    NUMPY,
+    as_axes,
+    as_axis,
+    as_shape,
+    as_size,
+    as_sizes,
+    implements,
+)
+from stillframe.runtime.promotion import as_array, copy_of, leader, result_dtype
+
+NUMPY[np.shape] = lambda a: as_array(a).shape
+NUMPY[np.ndim] = lambda a: as_array(a).ndim
+NUMPY[np.size] = lambda a: as_array(a).size
+
+
+@implements(np.reshape)
+def reshape(a: Any, /, shape: Any) -> Any:
+    a, sizes = as_array(a), as_sizes(shape)
+    if sum(size < 0 for size in sizes) > 1:
+        raise ValueError("can only specify one unknown dimension")
+    known = product(size for size in sizes if size >= 0)
+    if known == 0 and any(size < 0 for size in sizes):
+        raise ValueError(f"cannot reshape array of size {a.size} into shape {sizes}")
+    return views.reshape(a, to=tuple(settle(a.size // known) if n < 0 else n for n in sizes))
+
+
+@implements(np.ravel)
+def ravel(a: Any) -> Any:
+    a = as_array(a)
+    return reshape(a, -1) if is_row_major(a) else flatten(a)
+
+
+def is_row_major(a: Any) -> bool:
+    return a.size == 0 or is_dense(a.shape, a._strides())
+
+
+def flatten(a: Any) -> Any:
+    return copy_of(reshape(a, -1))
+
+
+@implements(np.transpose)
+def transpose(a: Any, axes: Any = None) -> Any:
+    a = as_array(a)
+    return views.permute(a, to=tuple(range(a.ndim))[::-1] if axes is None else as_axes(axes, a.ndim))
+
+
+@implements(np.matrix_transpose, np.linalg.matrix_transpose)
+def matrix_transpose(x: Any, /) -> Any:
+    if x.ndim < 2:
+        raise ValueError("matrix transpose with ndim < 2 is undefined")
+    return views.permute(x, to=transposed(x.ndim))
+
+
+@implements(np.swapaxes)
+def swapaxes(a: Any, axis1: int, axis2: int) -> Any:
+    first, second = as_axis(axis1, a.ndim), as_axis(axis2, a.ndim)
+    return transpose(a, [{first: second, second: first}.get(axis, axis) for axis in range(a.ndim)])
+
+
+@implements(np.moveaxis)
+def moveaxis(a: Any, source: Any, destination: Any) -> Any:
+    placed = dict(zip(as_axes(destination, a.ndim), as_axes(source, a.ndim), strict=True))
+    others = (axis for axis in range(a.ndim) if axis not in placed.values())
+    return transpose(a, [placed[at] if at in placed else next(others) for at in range(a.ndim)])
+
+
+@implements(np.expand_dims)
+def expand_dims(a: Any, axis: Any) -> Any:
+    a = as_array(a)
+    rank = a.ndim + len(as_sizes(axis))
+    new, old = as_axes(axis, rank), iter(a.shape)
+    return views.reshape(a, to=tuple(1 if at in new else next(old) for at in range(rank)))
+
+
+@implements(np.squeeze)
+def squeeze(a: Any, axis: Any = None) -> Any:
+    ones = [at for at, size in enumerate(a.shape) if size == 1]
+    dropped = ones if axis is None else as_axes(axis, a.ndim)
+    if not set(dropped).issubset(ones):
+        raise ValueError("cannot select an axis to squeeze out which has size not equal to one")
+    kept = tuple(size for at, size in enumerate(a.shape) if at not in dropped)
+    return views.reshape(a, to=kept) if dropped else a
+
+
+@implements(np.broadcast_to)
+def broadcast_to(array: Any, shape: Any) -> Any:
+    return views.broadcast(as_array(array), to=as_shape(shape))
+
+
+def _at_least(rank: int, a: Any, /) -> Any:
+    a = as_array(a)
+    return a if a.ndim >= rank else views.reshape(a, to=(1,) * (rank - a.ndim) + a.shape)
+
+
+NUMPY[np.atleast_1d] = functools.partial(_at_least, 1)
+NUMPY[np.atleast_2d] = functools.partial(_at_least, 2)
+
+
+def span(entry: slice, size: Size) -> Span:
+    """`slice.indices`, for sizes that may be symbolic."""
+    step = 1 if entry.step is None else int(as_size(entry.step))
+    if step == 0:
+        raise ValueError("slice step cannot be zero")
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def bound(value: Any, default: Size) -> Size:
+        if value is None:
+            return default
+        position = as_size(value)
+        return max(position + size, low) if position < 0 else min(position, high)
+
+    start = bound(entry.start, low if step > 0 else high)
+    stop = bound(entry.stop, high if step > 0 else low)
+    distance = stop - start if step > 0 else start - stop
+    length = settle((distance + abs(step) - 1) // abs(step)) if distance > 0 else 0
+    return Span(start, length, step) if length != 0 else Span(0, 0, 1)
+
+
+def sliced(a: Any, slices: dict[int, slice]) -> Any:
+    key = tuple(span(slices.get(axis, slice(None)), size) for axis, size in enumerate(a.shape))
+    return views.select(a, to=key)
+
+
+@implements(np.flip)
+def flip(m: Any, axis: Any = None) -> Any:
+    if m.ndim == 0:
+        return copy_of(m)._as_result()
+    axes = range(m.ndim) if axis is None else as_axes(axis, m.ndim)
+    return sliced(m, dict.fromkeys(axes, slice(None, None, -1)))
+
+
+def _joinable(arrays: Any) -> list[Any]:
+    if not isinstance(arrays, list | tuple):
+        raise TypeError("the arrays to join must be a list or a tuple")
+    if not arrays:
+        raise ValueError("need at least one array to concatenate")
+    like = leader(arrays)
+    items = [as_array(array, like) for array in arrays]
+    dtype = result_dtype(like, items)
+    return [as_array(item, like, dtype) for item in items]
+
+
+@implements(np.concatenate)
+def concatenate(arrays: Sequence[Any], /, axis: int | None = 0) -> Any:
+    items = _joinable(arrays)
+    if axis is None:
+        items, axis = [reshape(item, -1) for item in items], 0
+    return views.concatenate(*items, axis=as_axis(axis, items[0].ndim))
+
+
+@implements(np.stack)
+def stack(arrays: Sequence[Any], axis: int = 0) -> Any:
+    return concatenate([expand_dims(item, as_size(axis)) for item in _joinable(arrays)], axis)
+
+
+@implements(np.vstack)
+def vstack(tup: Sequence[Any]) -> Any:
+    return concatenate([_at_least(2, item) for item in _joinable(tup)])
+
+
+@implements(np.hstack)
+def hstack(tup: Sequence[Any]) -> Any:
+    items = [_at_least(1, item) for item in _joinable(tup)]
+    return concatenate(items, 0 if items[0].ndim == 1 else 1)
+
+
+@implements(np.split)
+def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+    axis = as_axis(axis, ary.ndim)
+    if isinstance(indices_or_sections, list | tuple | range):
+        cuts = list(indices_or_sections)
+    else:
+        count = int(as_size(indices_or_sections))
+        if count <= 0 or not equal(ary.shape[axis] % count, 0):
+            raise ValueError("array split does not result in an equal division")
+        cuts = [ary.shape[axis] // count * part for part in range(1, count)]
+    return [sliced(ary, {axis: slice(*ends)}) for ends in itertools.pairwise([0, *cuts, None])]
+
+
+@implements(np.roll)
+def roll(a: Any, shift: Any, axis: int | None = None) -> Any:
+    if axis is None:
+        return reshape(roll(reshape(a, -1), shift, 0), a.shape)
+    if isinstance(axis, tuple | list):
+        shifts = shift if isinstance(shift, tuple | list) else [shift] * len(axis)
+        for each in zip(shifts, axis, strict=True):
+            a = roll(a, *each)
+        return a
+    axis = as_axis(axis, a.ndim)
+    cut = -int(as_size(shift)) % (int(a.shape[axis]) or 1)
+    return concatenate(split(a, [cut], axis)[::-1], axis)

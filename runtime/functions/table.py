@@ -1,0 +1,47 @@
+"""The table from NumPy's functions to ours, and the argument forms that they share."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from stillframe.ir.sizes import Shape, Size, Symbolic, settle
+
+NUMPY: dict[Any, Callable[..., Any]] = {}
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def implements(*originals: Any) -> Callable[[_Function], _Function]:
+    def register(function: _Function) -> _Function:
+        NUMPY.update(dict.fromkeys(originals, function))
+        return function
+
+    return register
+
+
+def as_size(value: Any) -> Size:
+    if isinstance(value, bool):
+        raise TypeError("an integer is required, not a bool")
+    return value if isinstance(value, Symbolic) else operator.index(value)
+
+
+def as_sizes(value: Any) -> Shape:
+    items = value if isinstance(value, list | tuple | range) else (value,)
+    return tuple(settle(as_size(item)) for item in items)
+
+
+def as_shape(value: Any) -> Shape:
+    shape = as_sizes(value)
+    if any(size < 0 for size in shape):
+        raise ValueError("negative dimensions are not allowed")
+    return shape
+
+
+def as_axes(axis: Any, rank: int) -> tuple[int, ...]:
+    return normalize_axis_tuple(tuple(map(int, as_sizes(axis))), rank)
+
+
+def as_axis(axis: Any, rank: int) -> int:
+    return as_axes(as_size(axis), rank)[0]

@@ -1,0 +1,56 @@
+"""A ufunc's call and its methods, as `__array_ufunc__` receives them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from stillframe.ir.ops.elementwise import BY_UFUNC
+from stillframe.runtime.functions import elementwise, indexing, library, products, reductions, shapes
+from stillframe.runtime.promotion import as_array, leader
+
+_REDUCTIONS: dict[np.ufunc, Callable[..., Any]] = {
+    np.add: reductions.sum_,
+    np.multiply: reductions.prod,
+    np.maximum: reductions.max_,
+    np.minimum: reductions.min_,
+    np.logical_or: reductions.any_,
+    np.logical_and: reductions.all_,
+}
+
+
+def apply(ufunc: np.ufunc, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Returns NotImplemented for what only NumPy can do."""
+    if method == "__call__" and ufunc is np.matmul:
+        return products.matmul(*args, **kwargs)
+    if method == "__call__" and ufunc is np.divmod and len(args) == 2 and not kwargs:
+        return elementwise.call(np.floor_divide, *args), elementwise.call(np.remainder, *args)
+    if ufunc not in BY_UFUNC:
+        return NotImplemented
+    if method == "__call__":
+        return elementwise.call(ufunc, *args, **kwargs)
+    if method == "outer":
+        return _outer(ufunc, *args, **kwargs)
+    if method == "at" and ufunc is np.add:
+        return _add_at(*args, **kwargs)
+    if method == "reduce" and ufunc in _REDUCTIONS:
+        return _reduce(ufunc, *args, **kwargs)
+    if method in ("reduce", "accumulate") and leader(args)._traced:
+        return library.call(f"{ufunc.__name__}.{method}", 1, *args, **kwargs)
+    return NotImplemented
+
+
+def _outer(ufunc: np.ufunc, a: Any, b: Any, /, **kwargs: Any) -> Any:
+    like = leader(a, b)
+    a, b = as_array(a, like), as_array(b, like)
+    return elementwise.call(ufunc, shapes.reshape(a, a.shape + (1,) * b.ndim), b, **kwargs)
+
+
+def _reduce(ufunc: np.ufunc, array: Any, axis: Any = 0, **kwargs: Any) -> Any:
+    return _REDUCTIONS[ufunc](array, axis, **kwargs)
+
+
+def _add_at(a: Any, key: Any, b: Any, /) -> None:
+    if np.result_type(a.dtype, as_array(b, a).dtype).kind != a.dtype.kind:
+        raise TypeError(f"add.at cannot add these values to an array of {a.dtype}")
+    indexing.setitem(a, key, b, add=True)

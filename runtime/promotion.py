@@ -1,0 +1,134 @@
+"""Turning the arguments of a NumPy call into arrays of one class and the right dtypes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stillframe.ir.graph import Node
+from stillframe.ir.ops.elementwise import cast
+from stillframe.ir.ops.sources import size_value
+from stillframe.ir.ops.views import concatenate, reshape
+from stillframe.ir.sizes import Symbolic
+from stillframe.ir.types import BOOL, INDEX, DType
+from stillframe.runtime import devices
+from stillframe.runtime.array import Array
+from stillframe.runtime.modes import open_recording
+
+
+@dataclass(frozen=True, eq=False)
+class FreeFloat:
+    """A Python float that is a graph input. Like any Python number, it adapts to its partner."""
+
+    node: Node
+
+    def __bool__(self) -> bool:
+        raise TypeError("this float changes from call to call")
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self)
+
+
+_PYTHON_KINDS: dict[type, Any] = {
+    bool: BOOL,
+    int: int,
+    float: float,
+    complex: complex,
+    Symbolic: int,
+    FreeFloat: float,
+}
+
+
+def arrays_in(value: object) -> Iterator[Array]:
+    if isinstance(value, Array):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from arrays_in(item)
+
+
+def leader(*values: object) -> Array:
+    """The operand whose class and device the result takes: a Tensor, if there is one."""
+    found = None
+    for array in arrays_in(values):
+        if hasattr(array, "requires_grad"):
+            return array
+        found = array
+    return open_recording().blank() if found is None else found
+
+
+def operands(*values: Any) -> tuple[Array, list[Any]]:
+    """The leader, and each value as an array of its class. Python numbers stay as they are."""
+    like = leader(*values)
+    return like, [v if type(v) in _PYTHON_KINDS else as_array(v, like) for v in values]
+
+
+def kind_of(operand: Any) -> Any:
+    """A dtype, or for a Python number its type."""
+    return operand.dtype if isinstance(operand, Array) else _PYTHON_KINDS[type(operand)]
+
+
+def result_dtype(like: Array, values: Sequence[Any]) -> DType:
+    kinds = like._promotable([kind_of(value) for value in values])
+    return like._limit(np.result_type(*(k() if isinstance(k, type) else k for k in kinds)), kinds)
+
+
+def as_array(value: Any, like: Array | None = None, dtype: Any = None) -> Any:
+    """`np.asarray` for the class of `like`."""
+    like = leader(value) if like is None else like
+    if type(value) in _PYTHON_KINDS:
+        return _number(value, like, result_dtype(like, [value]) if dtype is None else np.dtype(dtype))
+    if isinstance(value, Array) or devices.is_array(value):
+        array = like._adopt(value)
+    elif isinstance(value, np.generic):
+        array = like._literal(np.array(value))
+    elif isinstance(value, list | tuple | range):
+        array = _sequence(value, like, dtype)
+    else:
+        raise TypeError(f"expected an array or a number, not {type(value).__name__}")
+    if array.dtype.kind not in "biufc":
+        raise TypeError(f"arrays of dtype {array.dtype} are not supported")
+    if dtype is None or array.dtype == dtype:
+        return array
+    return array._apply_in_layout(cast, [array], {"dtype": np.dtype(dtype)})
+
+
+def _number(value: Any, like: Array, dtype: DType) -> Any:
+    if isinstance(value, Symbolic):
+        limits = np.iinfo(dtype if dtype.kind in "iu" else INDEX)
+        if not limits.min <= value <= min(limits.max, np.iinfo(INDEX).max):
+            raise OverflowError(f"a Python integer is out of bounds for {dtype}")
+        return as_array(size_value.like(like, size=value), like, dtype)
+    if isinstance(value, FreeFloat):
+        if dtype.kind in "iu":
+            raise TypeError("a float that changes may not fit an integer")
+        return as_array(like._new(value.node), like, dtype)
+    return like._literal(np.array(value, dtype))
+
+
+def _sequence(items: Sequence[Any], like: Array, dtype: Any) -> Any:
+    def leaves(value: Any) -> Iterator[Any]:
+        if isinstance(value, list | tuple | range):
+            for item in value:
+                yield from leaves(item)
+        else:
+            yield value
+
+    if not any(isinstance(leaf, Array | Symbolic | FreeFloat) for leaf in leaves(items)):
+        data = np.array(items, dtype)
+        if dtype is None and data.dtype == np.float64:
+            typed = any(isinstance(leaf, np.generic | np.ndarray) for leaf in leaves(items))
+            data = data if typed else data.astype(like._default_float)
+        return like._literal(data)
+    if dtype is None:
+        dtype = result_dtype(like, [as_array(leaf, like) for leaf in leaves(items)])
+    rows = [as_array(item, like, dtype) for item in items]
+    return concatenate(*(reshape(row, to=(1, *row.shape)) for row in rows), axis=0)
+
+
+def copy_of(x: Any) -> Any:
+    """A row-major copy."""
+    return cast(x, dtype=x.dtype)
