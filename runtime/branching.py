@@ -101,7 +101,8 @@ class Fork:
         node, results = branch(self.predicate, nodes, self.checks, inside)
         if node.may_fail:
             self.trace.checks.append(node)
-        merged = [type(a)(value) for (a, _), value in zip(pairs, results)]
+        kinds = [Tensor if isinstance(a, Tensor) else type(a) for a, _ in pairs]  # never Parameter
+        merged = [kind(value) for kind, value in zip(kinds, results)]
         for storage, value in zip(storages, results[len(pairs) :]):
             storage.data, storage.version, storage.branch = value, next_serial(), self.step
         for (position, _, _, other), value in zip(aliases, results[len(pairs) + len(storages) :]):

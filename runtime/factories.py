@@ -34,10 +34,10 @@ def to_tensor(
 ) -> Tensor:
     """A new leaf that holds a copy of `data`. Python floats become float32."""
     if isinstance(data, Tensor):
-        device = device or data.device
+        device = data.device if device is None else device
         data = data.detach().to(device)
     elif devices.is_array(data):
-        device = device or devices.device_of(data)
+        device = devices.device_of(data) if device is None else device
         data = devices.move(data, devices.parse(device))
     return _make(device, requires_grad, lambda like: copy_of(as_array(data, like, dtype).detach()))
 

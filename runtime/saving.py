@@ -14,7 +14,7 @@ class SavedValue:
     __slots__ = ("data", "kind", "path", "storage", "version")
 
     def __init__(self, array: Array) -> None:
-        self.kind, self.data, self.path = type(array), array._value(), array._path
+        self.kind, self.data, self.path = array._new, array._value(), array._path
         self.storage = array._storage
         self.version = self.storage.version
         if self.storage.exposed and not array._traced:

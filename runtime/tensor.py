@@ -205,7 +205,8 @@ class Tensor(NDArrayLike):
             return dtype
         return FLOAT32 if dtype.kind == "f" else np.dtype(np.complex64)
 
-    def _new(self, data: Any) -> Any:
+    @staticmethod  # a saved value keeps this function, and must not keep the Tensor with it
+    def _new(data: Any) -> Any:
         return Tensor(data)
 
     def _adopt(self, other: Any) -> Any:

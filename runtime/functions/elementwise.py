@@ -22,6 +22,8 @@ def call(ufunc: np.ufunc, *args: Any, out: Any = None, where: Any = True, dtype:
         (out,) = out
     op = ops.BY_UFUNC[ufunc]
     like, values = operands(*args)
+    if ufunc in _COMPARISONS:
+        values = [_comparable(*values), _comparable(*values[::-1])]
     if out is not None and saves_operands(op):
         values = spare(values, out)
     kinds = tuple(like._promotable([kind_of(value) for value in values]))
@@ -38,6 +40,18 @@ def call(ufunc: np.ufunc, *args: Any, out: Any = None, where: Any = True, dtype:
     mask = as_mask(where, like)
     values = [select(mask, v, as_array(0.5 if v.dtype.kind == "f" else 1, like, v.dtype)) for v in values]
     return deliver(select(mask, checked_cast(like._apply(op, values, {}), out), out), out)
+
+
+_COMPARISONS = {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal}
+
+
+def _comparable(value: Any, other: Any) -> Any:
+    """An int that `other`'s dtype cannot hold is no error here: it compares as an infinity."""
+    if type(value) is int and isinstance(other, Array) and other.dtype.kind in "iu":
+        limits = np.iinfo(other.dtype.str)
+        if not limits.min <= value <= limits.max:
+            return np.inf if value > 0 else -np.inf
+    return value
 
 
 def as_mask(where: Any, like: Array) -> Any:

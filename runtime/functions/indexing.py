@@ -157,6 +157,10 @@ def _locate(x: Any, entries: list[Any]) -> _Place:
     view = x if indices and whole and len(key) == x.ndim else views.select(x, to=tuple(key))
     if not indices:
         return _Place(view, [], 0)
+    try:
+        broadcast_shapes(*(index.shape for index in indices.values()))
+    except ValueError as error:
+        raise IndexError(f"shape mismatch among the indexing arrays: {error}") from None
     # Beside an index array, integers count as arrays too. If something stands between two of
     # them, the selected axes go first.
     fancy = [at for at, e in enumerate(entries) if isinstance(e, Array | int | Symbolic)]
