@@ -1,0 +1,1 @@
+"""stillframe beside JAX and PyTorch: `python -m tools.bench [name filters]`."""
