@@ -58,6 +58,7 @@ class Elementwise(Op):
     ufunc: np.ufunc | None = None  # whose promotion rules and public name the op takes
     scalar: Callable[..., Any] | None = None  # (k, *elements, **attributes); see `scalar.Emitter`
     kinds: str = "biuf"  # the dtype kinds that `scalar` is right for
+    function: str | None = None  # the C math function, if `scalar` only calls one
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from stillframe.ir.autodiff import Edge, Maybe, Step, Walk, edge_key, grad_of, spent_error
@@ -11,7 +11,7 @@ from stillframe.ir.graph import Graph, Node, extract, next_serial, parameter, re
 from stillframe.ir.op import View
 from stillframe.ir.sizes import Symbol
 
-from stillframe.runtime import devices
+from stillframe.runtime import backends, devices
 from stillframe.runtime.modes import Recording, Untraceable, grad_mode, recording
 from stillframe.runtime.saving import SavedValue
 from stillframe.runtime.tensor import Tensor
@@ -58,11 +58,9 @@ class _Derivative(NamedTuple):
 class Backward:
     """Differentiates a trace's live outputs; once for each set of them that gets gradients."""
 
-    def __init__(
-        self, outputs: Sequence[Tensor], device: str, compile: Callable[[Graph], Callable[..., Any]]
-    ) -> None:
+    def __init__(self, outputs: Sequence[Tensor], backend: str, device: str) -> None:
         self.outputs = [(tensor._tape_edge(), tensor._value().type) for tensor in outputs]
-        self.device, self.compile, self.end = device, compile, next_serial()
+        self.backend, self.device, self.end = backend, device, next_serial()
         self.failures: dict[int, FailingStep] = {}
         everything = range(len(outputs))
         try:
@@ -106,11 +104,16 @@ class Backward:
     def plan(self, positions: tuple[int, ...]) -> Any:
         if positions not in self.plans:
             derivative = self._derive(positions)
-            graph = self._graph(derivative)
+            graph = backends.prepare(self._graph(derivative))
             slots = {edge_key(edge): at for at, edge in enumerate(self.ends)}
             targets = [(slots[edge_key(e)], isinstance(g, Maybe)) for e, g in derivative.ends]
             sizes = [self.symbols.index(symbol) for symbol in graph.symbols]
-            self.plans[positions] = self.compile(graph), sizes, targets, derivative.used
+            self.plans[positions] = (
+                backends.build(graph, self.backend, self.device),
+                sizes,
+                targets,
+                derivative.used,
+            )
         return self.plans[positions]
 
 
@@ -130,7 +133,9 @@ class CompiledStep(Step):
         walk.used.append(self)
         xp = devices.namespace(self.plan.device)
         saved = [each.restore()._data if type(each) is SavedValue else each for each in self.saved]
-        arrays = [xp.asarray(a, order="C") for a in (*saved, *(grads[at]._data for at in positions))]
+        arrays = [
+            xp.asarray(a, order="C") for a in (*saved, *(grads[at]._data for at in positions))
+        ]
         results = run(*arrays, *(self.sizes[at] for at in sizes))
         flags = iter(results[len(targets) :])
         found: list[Any] = [None] * len(self.edges)
@@ -142,8 +147,8 @@ class CompiledStep(Step):
     def release(self) -> None:
         self.spent |= self.reading
         if self.spent == self.plan.used:
-            # Steps that saved nothing may run again. Their graphs take these, but read none.
-            self.saved = [0] * len(self.saved)
+            # Steps that saved nothing may run again, and read at most a branch's predicate.
+            self.saved = [0 if node.shape else x for node, x in zip(self.plan.saved, self.saved)]
 
     def __repr__(self) -> str:
         return "<gradient of a compiled function>"

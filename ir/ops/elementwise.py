@@ -18,7 +18,7 @@ def _declare(
     ufunc: np.ufunc,
     scalar: Callable[..., Element] | None = None,
     *grads: Rule | None,
-    kinds: str = "biuf",
+    **details: Any,
 ) -> Elementwise:
     name = ufunc.__name__
 
@@ -38,13 +38,15 @@ def _declare(
         array=lambda xp, *arrays: getattr(xp, name)(*arrays),
         scalar=scalar,
         grads=grads,
-        kinds=kinds,
+        **details,
     )
     return BY_UFUNC[ufunc]
 
 
 def _math(ufunc: np.ufunc, function: str, *grads: Rule | None) -> Elementwise:
-    return _declare(ufunc, lambda k, *args: k.call(function, *args), *grads, kinds="f")
+    return _declare(
+        ufunc, lambda k, *args: k.call(function, *args), *grads, kinds="f", function=function
+    )
 
 
 def _is_float(x: Element) -> bool:

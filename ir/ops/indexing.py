@@ -59,7 +59,9 @@ def _scatter_type(x: ArrayType, y: ArrayType, *indices: ArrayType, add: bool) ->
     return x
 
 
-def _scatter_array(xp: Any, x: Any, y: Any, *indices: Any, add: bool, in_place: bool = False) -> Any:
+def _scatter_array(
+    xp: Any, x: Any, y: Any, *indices: Any, add: bool, in_place: bool = False
+) -> Any:
     out = x if in_place else x.copy()
     if add:
         xp.add.at(out, indices, y)

@@ -70,7 +70,9 @@ def follow_strides(
             if new_strides is None:
                 return None
         else:
-            units = [[int(a == b) for a in range(len(new_shape))] for b in range(-1, len(new_shape))]
+            units = [
+                [int(a == b) for a in range(len(new_shape))] for b in range(-1, len(new_shape))
+            ]
             origin, *steps = (
                 sum(i * stride for i, stride in zip(op.index(unit, shape, to) or (), strides))
                 for unit in units

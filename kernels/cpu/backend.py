@@ -1,0 +1,66 @@
+"""The "native" back end: a graph becomes a builtin function."""
+
+import ctypes
+
+from stillframe.ir.graph import Graph, Node
+from stillframe.ir.op import Elementwise
+from stillframe.ir.ops.library import library
+from stillframe.ir.sizes import example, product
+from stillframe.kernels.cpu import mathlib, support, target
+from stillframe.kernels.cpu.builder import FLOATS, Module
+from stillframe.kernels.cpu.entry import Entry
+from stillframe.kernels.executable import Executable
+from stillframe.kernels.lowering import schedule
+
+_METH_FASTCALL = 0x80
+_FEW = 128  # elements, on which the C library beats a call into NumPy's vector loops
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+_new_builtin = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
+
+
+def render(graph: Graph, processor: target.Target) -> tuple[str, list[object]]:
+    """The LLVM IR of a graph, and the Python objects that it uses."""
+    module = Module(processor)
+    entry = Entry(module, schedule(graph, _renders), bool(graph.writes))
+    module.define(entry, "entry")
+    return str(module), entry.objects
+
+
+def compile_graph(graph: Graph) -> Executable:
+    processor = target.host()
+    source, objects = render(graph, processor)
+    code = target.link(processor.compile(source), ["entry"], support.symbols())
+    method = _MethodDef(b"compiled_graph", code["entry"], _METH_FASTCALL, None)
+    builtin: Executable = _new_builtin(ctypes.addressof(method), (*objects, method, code), None)
+    return builtin
+
+
+def _renders(node: Node) -> bool:
+    op = node.op
+    if op is library:
+        return False
+    dtypes = [each.dtype for each in (node, *node.inputs)]
+    if not all(dtype.kind in "biu" or dtype in FLOATS for dtype in dtypes):
+        return False
+    if not isinstance(op, Elementwise):
+        return True
+    if (
+        op.function
+        and not mathlib.is_vectorised(op.function)
+        and example(product(node.shape)) > _FEW
+    ):
+        return False
+    uniform = op.ufunc is None or len(set(dtypes[1:])) == 1
+    return op.scalar is not None and uniform and all(dtype.kind in op.kinds for dtype in dtypes[1:])

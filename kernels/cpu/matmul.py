@@ -1,0 +1,140 @@
+"""Renders a matrix product: a tile of results stays in registers while a packed panel streams by.
+
+A task is one panel of columns for one block of rows. The left operand is read in place, with any
+strides. At the edges, columns are masked and the last row is repeated.
+"""
+
+from typing import Any
+
+from stillframe.ir.sizes import Size, example, product
+from stillframe.kernels.cpu.builder import Module, Value
+from stillframe.kernels.cpu.kernel import Kernel
+from stillframe.kernels.loops import Product, Region
+
+_DEPTH = 256  # of a panel, which then fits the level 2 cache with room to spare
+
+
+def _ceil_div(size: Any, by: int) -> Any:
+    return (size + by - 1) / by if isinstance(size, Value) else (size + by - 1) // by
+
+
+class Matmul:
+    def __init__(self, module: Module, step: Product) -> None:
+        (self.a, self.b), (self.c,) = step.operands, step.results
+        *batch, m, n = self.c.shape
+        depth, self.dtype = self.a.shape[-1], self.c.buffer.dtype
+        self.lanes = module.target.vector_bytes // self.dtype.itemsize
+        registers = module.target.registers
+        self.vectors = _even_share(_ceil_div(example(n), self.lanes), registers // 8)
+        self.rows = _even_share(m, min(8, (registers - 2 - self.vectors) // self.vectors))
+        self.columns = self.vectors * self.lanes
+        few_panels = example(product(batch)) * _ceil_div(example(n), self.columns) < 8
+        # Cut rows into blocks by count, not size: a quotient of symbols is not a size we are given.
+        blocks = max(1, example(m) // (96 if few_panels else 512))
+        panels = _ceil_div(example(n), self.columns)
+        work = m * depth * max(1, self.columns // blocks // 2)
+        self.kernel = code = Kernel(module, product(batch) * panels * blocks, work)
+
+        self.m, self.n, self.depth = code.size(m), code.size(n), code.size(depth)
+        height = _ceil_div(self.m, blocks * self.rows) * self.rows
+        self.panel = code.reserve(self.dtype, _DEPTH * self.columns)
+        with code.loop(*code.bounds) as task:
+            top, task = task % blocks * height, task / blocks
+            left, task = task % panels * self.columns, task / panels
+            self.batch = []
+            for size in reversed(batch):
+                self.batch.insert(0, task % code.size(size))
+                task = task / code.size(size)
+            bottom = code.smaller(top + height, self.m)
+            with code.loop(left, self.n, panels * self.columns) as column:
+                self._panel_product(top, bottom, column)
+
+    def _at(self, region: Region, row: Any, column: Any) -> Value:
+        code = self.kernel
+        position = code.size(region.offset)
+        for index, stride in zip([*self.batch, row, column], region.strides):
+            position = position + index * code.size(stride)
+        return code.address(region.buffer, position)
+
+    def _in_panel(self, k: Any, column: Any) -> Value:
+        return self.kernel.offset(self.panel, k * self.columns + column, self.dtype)
+
+    def _panel_product(self, top: Value, bottom: Value, column: Value) -> None:
+        code = self.kernel
+        even = isinstance(self.n, int) and self.n % self.columns == 0
+        self.masks = [
+            None if even else code.first_lanes(self.n - column - start, self.lanes)
+            for start in range(0, self.columns, self.lanes)
+        ]
+        with code.loop(0, self.depth, _DEPTH) as first:
+            count = code.smaller(self.depth - first, _DEPTH)
+            if self.b.strides[-2] == 1:
+                self._pack_transposed(first, count, column)
+            else:
+                self._pack(first, count, column)
+            with code.loop(top, bottom, self.rows) as row:
+                self._tile(row, column, first, count)
+
+    def _pack(self, first: Value, count: Value, column: Value) -> None:
+        code = self.kernel
+        with code.loop(0, count) as k:
+            for start, mask in zip(range(0, self.columns, self.lanes), self.masks):
+                spread = 0 if self.b.strides[-1] == 1 else code.counting(self.lanes)
+                source = self._at(self.b, first + k, column + start + spread)
+                code.store(
+                    code.load(source, self.dtype, self.lanes, mask), self._in_panel(k, start)
+                )
+
+    def _pack_transposed(self, first: Value, count: Value, column: Value) -> None:
+        """Columns are contiguous, as in `x @ w.T`. Turn square blocks over in registers."""
+        code, lanes = self.kernel, self.lanes
+        even = isinstance(self.depth, int) and self.depth % lanes == 0
+        low = [lane // 2 + lane % 2 * lanes for lane in range(lanes)]
+        high = [pick + lanes // 2 for pick in low]
+        with code.loop(0, self.columns, lanes) as start, code.loop(0, count, lanes) as k:
+            mask = None if even else code.first_lanes(count - k, lanes)
+            block = []
+            for lane in range(lanes):
+                source = self._at(
+                    self.b, first + k, code.smaller(column + start + lane, self.n - 1)
+                )
+                block.append(code.load(source, self.dtype, lanes, mask))
+            for _ in range(lanes.bit_length() - 1):
+                pairs = zip(block[: lanes // 2], block[lanes // 2 :])
+                block = [code.shuffle(a, b, picks) for a, b in pairs for picks in (low, high)]
+            for lane, vector in enumerate(block):
+                code.store(vector, self._in_panel(k + lane, start))
+
+    def _tile(self, top: Value, column: Value, first: Value, count: Value) -> None:
+        code, starts = self.kernel, range(0, self.columns, self.lanes)
+        even = isinstance(self.m, int) and self.m % self.rows == 0
+        rows = [top + r if even else code.smaller(top + r, self.m - 1) for r in range(self.rows)]
+        zero = code.const(0, self.dtype)
+        tile = [[code.variable(zero, self.lanes) for _ in starts] for _ in rows]
+
+        def cells() -> Any:
+            for row, sums in zip(rows, tile):
+                for start, mask, total in zip(starts, self.masks, sums):
+                    yield total, self._at(self.c, row, column + start), mask
+
+        if not isinstance(self.depth, int) or self.depth > _DEPTH:
+            with code.when(first > 0):
+                for total, place, mask in cells():
+                    total.set(code.load(place, self.dtype, self.lanes, mask))
+        lefts = [self._at(self.a, row, first) for row in rows]
+        with code.loop(0, count) as k:
+            rights = [code.load(self._in_panel(k, at), self.dtype, self.lanes) for at in starts]
+            along = k * code.size(self.a.strides[-1])
+            for left, sums in zip(lefts, tile):
+                factor = code.load(code.offset(left, along, self.dtype), self.dtype)
+                factor = code.splat(factor, self.lanes)
+                for right, total in zip(rights, sums):
+                    total.set(code.intrinsic("fmuladd", factor, right, total.get()))
+        for total, place, mask in cells():
+            code.store(total.get(), place, mask)
+
+
+def _even_share(total: Size, most: int) -> int:
+    """A piece of at most `most` that cuts `total` with the least waste in the fewest pieces."""
+    share: int = _ceil_div(total, _ceil_div(total, most)) if isinstance(total, int) else most
+    return share

@@ -1,0 +1,248 @@
+"""Renders a loop nest, with explicit vectors along one axis."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stillframe.ir.op import Reduction
+from stillframe.ir.ops.reductions import reduce_sum
+from stillframe.ir.sizes import Size, example, product
+from stillframe.ir.types import INDEX, DType
+from stillframe.kernels.cpu.builder import Function, Module, Operand, Value
+from stillframe.kernels.cpu.kernel import Emitter, Kernel
+from stillframe.kernels.loops import Affine, Apply, Expr, Literal, Loop, Place, Position
+
+PARTIALS = 64  # the most pieces that a reduction of a whole array is cut into
+
+
+class _Axis(NamedTuple):
+    """Adjacent axes that every access walks as one. `number` is the innermost of them."""
+
+    number: int
+    extent: Size
+
+
+class _Lanes(NamedTuple):
+    """Where the vectors lie. Masked-off lanes repeat lane 0, so they raise no errors of their own."""
+
+    axis: int = -1
+    count: int = 1
+    mask: Value | None = None
+
+
+class Nest:
+    def __init__(self, module: Module, loop: Loop) -> None:
+        self.loop = loop
+        self.expressions = [*loop.expressions(), *(store.place for store in loop.stores)]
+        self.accesses = [e.position for e in self.expressions if isinstance(e, Place | Position)]
+        self.kept = self._collapse(a for a in range(len(loop.shape)) if a not in loop.axes)
+        self.folded = self._collapse(loop.axes)
+        self.width = module.target.vector_bytes // max(
+            4, *(e.dtype.itemsize for e in self.expressions)
+        )
+        outer, *inner = self.kept + self.folded or [_Axis(-1, 1)]
+        cost = sum(map(_cost, self.expressions))
+        self.kernel = Kernel(module, outer.extent, product(a.extent for a in inner) * cost)
+        self.kernel.shared &= not loop.ordered
+        self.outer, self.k = outer, Emitter(self.kernel)
+        if loop.fold is None:
+            self._map()
+        elif self.folded and (not self.kept or self._unit(self.folded) >= self._unit(self.kept)):
+            self._fold_along_vectors(loop.fold)
+        else:
+            self._fold_across_vectors(loop.fold)
+
+    @property
+    def leaves_partials(self) -> bool:
+        """Each task then stores its share of the result, for the caller to combine."""
+        return self.kernel.shared and not self.kept
+
+    def _collapse(self, numbers: Iterable[int]) -> list[_Axis]:
+        axes: list[_Axis] = []
+        for number in numbers:
+            extent = self.loop.shape[number]
+            if extent == 1:
+                continue
+            if axes and all(
+                at.strides[axes[-1].number] == at.strides[number] * extent for at in self.accesses
+            ):
+                extent = extent * axes.pop().extent
+            axes.append(_Axis(number, extent))
+        return axes
+
+    def _unit(self, axes: Sequence[_Axis]) -> int:
+        """How well vectors suit the innermost of these axes."""
+        strides = [load.position.strides[axes[-1].number] for load in self.loop.loads()]
+        return sum(1 if stride == 1 else 0 if stride == 0 else -1 for stride in strides)
+
+    # Iteration
+
+    def _bounds(self, axis: _Axis) -> tuple[Any, Any]:
+        return self.kernel.bounds if axis is self.outer else (0, self.kernel.size(axis.extent))
+
+    @contextlib.contextmanager
+    def _loops(
+        self, axes: Sequence[_Axis], index: Mapping[int, Value]
+    ) -> Iterator[dict[int, Value]]:
+        with contextlib.ExitStack() as stack:
+            yield {
+                **index,
+                **{a.number: stack.enter_context(self.kernel.loop(*self._bounds(a))) for a in axes},
+            }
+
+    def _lane_count(self, axis: _Axis) -> int:
+        """Several registers at once hide latency, unless they would spill or go unused."""
+        simple = all(at.strides[axis.number] in (0, 1) for at in self.accesses)
+        simple &= not any(isinstance(e, Place) and e.indirect for e in self.expressions)
+        count = self.width * (1 if not simple else 4 if len(self.expressions) < 12 else 2)
+        if isinstance(axis.extent, int):
+            count = min(count, 1 << max(axis.extent - 1, 0).bit_length())
+        return max(count, 4)  # LLVM would pad fewer with junk, which can raise errors
+
+    def _vectors(
+        self, axes: Sequence[_Axis], index: Mapping[int, Value]
+    ) -> Iterator[tuple[dict[int, Value], _Lanes]]:
+        """Emits the loops over `axes`, pausing for the body of whole vectors, then of the rest."""
+        if not axes or self.loop.ordered:
+            with self._loops(axes, index) as inner:
+                yield inner, _Lanes()
+            return
+        code, axis = self.kernel, axes[-1]
+        count = self._lane_count(axis)
+        with self._loops(axes[:-1], index) as outer:
+            start, stop = self._bounds(axis)
+            known = isinstance(stop, int)
+            whole = stop - ((stop - start) & count - 1)
+            if not known or whole:
+                with code.loop(start, whole, count) as i:
+                    yield {**outer, axis.number: i}, _Lanes(axis.number, count)
+            if not known or whole < stop:
+                with code.loop(whole, stop, count) as i:
+                    mask = code.first_lanes(stop - i, count)
+                    yield {**outer, axis.number: i}, _Lanes(axis.number, count, mask)
+
+    def _map(self) -> None:
+        for index, lanes in self._vectors(self.kept, {}):
+            body = _Body(self.kernel, index, lanes)
+            for place, value, _ in self.loop.stores:
+                body.known[place] = body.value(value)
+            for place, _, private in self.loop.stores:
+                if not private:
+                    body.store(place, body.known[place])
+
+    def _fold_along_vectors(self, fold: Reduction) -> None:
+        code, ((place, value, _),) = self.kernel, self.loop.stores
+        with self._loops(self.kept, {}) as outer:
+            start = start_of(code, fold, place.dtype)
+            total = code.variable(start, self._lane_count(self.folded[-1]))
+            for index, lanes in self._vectors(self.folded, outer):
+                term = self.k.cast(_Body(code, index, lanes).value(value), start.dtype)
+                term = term if lanes.mask is None else code.where(lanes.mask, term, start)
+                total.set(combine(code, fold, total.get(), term))
+            result = combine_lanes(code, fold, total.get())
+            if self.leaves_partials:
+                task = code.args[1] / code.argument("grain", INDEX)
+                code.store(result, code.offset(code.argument("partials"), task, start.dtype))
+            else:
+                _Body(code, outer, _Lanes()).store(place, self.k.cast(result, place.dtype))
+
+    def _fold_across_vectors(self, fold: Reduction) -> None:
+        code, ((place, value, _),) = self.kernel, self.loop.stores
+        for outer, lanes in self._vectors(self.kept, {}):
+            total = code.variable(start_of(code, fold, place.dtype), lanes.count)
+            with self._loops(self.folded, outer) as index:
+                term = self.k.cast(_Body(code, index, lanes).value(value), total.dtype)
+                total.set(combine(code, fold, total.get(), term))
+            _Body(code, outer, lanes).store(place, self.k.cast(total.get(), place.dtype))
+
+
+def start_of(code: Function, fold: Reduction, dtype: DType) -> Value:
+    """A long float32 sum stays as accurate as NumPy's pairwise one by running in float64."""
+    wide = np.dtype(np.float64) if fold is reduce_sum and dtype.kind == "f" else dtype
+    return code.const(fold.start(dtype), wide)
+
+
+def combine(code: Function, fold: Reduction, a: Value, b: Value) -> Value:
+    assert fold.combine.scalar is not None
+    combined: Value = fold.combine.scalar(Emitter(code), a, b)
+    return combined
+
+
+def combine_lanes(code: Function, fold: Reduction, x: Value) -> Value:
+    distance = x.lanes // 2
+    while distance:
+        lanes = range(max(distance, 4))
+        halves = (code.shuffle(x, x, [lane ^ flip for lane in lanes]) for flip in (0, distance))
+        x, distance = combine(code, fold, *halves), distance // 2
+    return code.lane(x, 0)
+
+
+def _cost(expr: Expr) -> int:
+    if isinstance(expr, Apply):
+        return 16 if expr.op.function else 1
+    return expr.dtype.itemsize if isinstance(expr, Place) else 0
+
+
+class _Body:
+    """Evaluates expressions at one index."""
+
+    def __init__(self, code: Kernel, index: Mapping[int, Value], lanes: _Lanes) -> None:
+        self.code, self.index, self.lanes = code, index, lanes
+        self.known: dict[Expr, Value] = {}
+
+    def value(self, expr: Expr) -> Value:
+        code, (_, count, mask) = self.code, self.lanes
+        if isinstance(expr, Apply):
+            assert expr.op.scalar is not None
+            result: Value = expr.op.scalar(
+                Emitter(code), *map(self.value, expr.args), **dict(expr.attrs)
+            )
+            return result
+        if isinstance(expr, Literal):
+            return code.literal(expr.data, expr.dtype)
+        if isinstance(expr, Position):
+            return code.operand(self._first(expr.position) + self._spread(expr.position))
+        if expr not in self.known:
+            pointer, consecutive = self._address(expr)
+            if not consecutive:
+                self.known[expr] = code.load(pointer, expr.dtype, pointer.lanes)
+            else:
+                first = None if mask is None else code.load(pointer, expr.dtype)
+                self.known[expr] = code.load(pointer, expr.dtype, count, mask, first)
+        return self.known[expr]
+
+    def store(self, place: Place, x: Value) -> None:
+        pointer, _ = self._address(place)
+        self.code.store(self.code.splat(x, self.lanes.count), pointer, self.lanes.mask)
+
+    def _address(self, place: Place) -> tuple[Value, bool]:
+        """A pointer, or one for each lane; and whether the lanes follow that one pointer."""
+        position = self.code.operand(self._first(place.position))
+        for index, stride in place.indirect:
+            position += self.value(index) * self.code.size(stride)
+        consecutive = self._stride(place.position) == 1 and position.lanes == 1
+        if not consecutive:
+            position += self._spread(place.position)
+        return self.code.address(place.buffer, position), consecutive
+
+    def _stride(self, at: Affine) -> Size:
+        return at.strides[self.lanes.axis] if self.lanes.count > 1 else 0
+
+    def _first(self, at: Affine) -> Any:
+        position = self.code.size(at.offset)
+        for axis, i in self.index.items():
+            if at.strides[axis] != 0:
+                position = position + i * self.code.size(at.strides[axis])
+        return position
+
+    def _spread(self, at: Affine) -> Any:
+        """How far each lane is from the first."""
+        if self._stride(at) == 0:
+            return 0
+        lanes = self.code.counting(self.lanes.count)
+        lanes = lanes if self.lanes.mask is None else self.code.where(self.lanes.mask, lanes, 0)
+        return lanes * self.code.size(self._stride(at))

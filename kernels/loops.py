@@ -1,0 +1,232 @@
+"""The schedule: a graph as loop nests over buffers. Every renderer starts from this."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from stillframe.ir.graph import Node
+from stillframe.ir.op import Elementwise, Reduction
+from stillframe.ir.sizes import Shape, Size, Symbol, product
+from stillframe.ir.types import INDEX, ArrayType, DType, dense_strides, is_dense
+
+
+@dataclass(eq=False)
+class Buffer:
+    """The memory of one value. Planning may give it a `home` inside another buffer."""
+
+    dtype: DType
+    size: Size
+    home: Buffer | None = None
+
+    @property
+    def memory(self) -> Buffer:
+        found = self
+        while found.home is not None:
+            found = found.home
+        if self.home is not None:
+            self.home = found  # a thousand writes in a row make a long chain
+        return found
+
+
+@dataclass(frozen=True)
+class Affine:
+    """An integer that is `offset` plus a stride times each loop index."""
+
+    offset: Size
+    strides: Shape
+
+    def __add__(self, other: Affine | Size) -> Affine:
+        if not isinstance(other, Affine):
+            return Affine(self.offset + other, self.strides)
+        strides = tuple(a + b for a, b in zip(self.strides, other.strides))
+        return Affine(self.offset + other.offset, strides)
+
+    __radd__ = __add__
+
+    def __mul__(self, factor: Size) -> Affine:
+        return Affine(self.offset * factor, tuple(stride * factor for stride in self.strides))
+
+
+@dataclass(frozen=True)
+class Region:
+    """A strided window on a buffer."""
+
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+    offset: Size = 0
+
+    @staticmethod
+    def fresh(type: ArrayType, strides: Shape | None = None) -> Region:
+        buffer = Buffer(type.dtype, product(type.shape))
+        return Region(buffer, type.shape, strides or dense_strides(type.shape))
+
+    @property
+    def is_whole(self) -> bool:
+        covers = self.offset == 0 and product(self.shape) == self.buffer.size
+        return covers and is_dense(self.shape, self.strides)
+
+    def at(self, index: Sequence[Affine], origin: Affine, picks: Sequence[Expr] = ()) -> Place:
+        """The element at `picks`, which are data, on the leading axes and `index` on the rest."""
+        position = origin + self.offset
+        for i, stride in zip(index, self.strides[len(picks) :]):
+            position += i * stride
+        return Place(self.buffer, position, tuple(zip(picks, self.strides)))
+
+
+@dataclass(frozen=True)
+class Place:
+    """One element of a buffer. As an expression, its content."""
+
+    buffer: Buffer
+    position: Affine
+    indirect: tuple[tuple[Expr, Size], ...] = ()  # further (index, stride) terms
+
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
+
+
+@dataclass(frozen=True)
+class Literal:
+    data: bytes
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Position:
+    position: Affine
+    dtype: DType = INDEX
+
+
+@dataclass(frozen=True)
+class Apply:
+    op: Elementwise
+    args: tuple[Expr, ...]
+    attrs: tuple[tuple[str, Any], ...]
+    dtype: DType
+
+
+Expr: TypeAlias = Place | Literal | Position | Apply
+
+
+def subexpressions(expr: Expr) -> Iterator[Expr]:
+    pending = [expr]
+    while pending:
+        expr = pending.pop()
+        yield expr
+        if isinstance(expr, Apply):
+            pending += expr.args
+        elif isinstance(expr, Place):
+            pending += (index for index, _ in expr.indirect)
+
+
+class Store(NamedTuple):
+    place: Place
+    value: Expr
+    private: bool = False  # only later stores of the same loop read it, so it needs no memory
+
+
+@dataclass(eq=False)
+class Loop:
+    """Runs its stores at each index of `shape`. An iteration reads all before it writes any."""
+
+    shape: Shape
+    stores: list[Store]
+    fold: Reduction | None = None  # the one store combines its values along `axes`
+    axes: tuple[int, ...] = ()
+    partial: bool = False  # the one store fills only part of its buffer,
+    base: Region | None = None  # which starts as a copy of this
+    ordered: bool = False  # iterations may write the same place, so they run one by one
+
+    def expressions(self) -> Iterator[Expr]:
+        """Everything that the loop evaluates."""
+        for place, value, _ in self.stores:
+            for expr in (value, *(index for index, _ in place.indirect)):
+                yield from subexpressions(expr)
+
+    def loads(self) -> list[Place]:
+        return [expr for expr in self.expressions() if isinstance(expr, Place)]
+
+    def reads(self) -> set[Buffer]:
+        return {each.buffer for each in (*self.loads(), self.base) if each is not None}
+
+    def writes(self) -> list[Buffer]:
+        return [store.place.buffer for store in self.stores if not store.private]
+
+    def may_fail(self) -> bool:
+        return any(isinstance(expr, Apply) and expr.op.may_fail for expr in self.expressions())
+
+
+@dataclass(eq=False)
+class _OnRegions:
+    operands: Sequence[Region]
+    results: Sequence[Region]
+
+    def reads(self) -> set[Buffer]:
+        return {region.buffer for region in self.operands}
+
+    def writes(self) -> list[Buffer]:
+        return [region.buffer for region in self.results]
+
+
+class Product(_OnRegions):
+    """A batch of matrix products. All three regions have the same batch axes."""
+
+    def may_fail(self) -> bool:
+        return False
+
+
+@dataclass(eq=False)
+class Call(_OnRegions):
+    """A node that runs as its array form."""
+
+    node: Node
+
+    def may_fail(self) -> bool:
+        return True
+
+
+@dataclass(eq=False)
+class Branch(_OnRegions):
+    """Runs one arm, by the first operand. Either arm fills all the results."""
+
+    arms: Sequence[list[Step]]
+
+    def may_fail(self) -> bool:
+        return any(step.may_fail() for arm in self.arms for step in arm)
+
+
+Step: TypeAlias = Loop | Product | Call | Branch
+
+
+@dataclass
+class Program:
+    inputs: list[Buffer]
+    symbols: Sequence[Symbol]
+    outputs: list[Region]
+    steps: list[Step] = field(default_factory=list)
+    constants: dict[Buffer, bytes] = field(default_factory=dict)
+    slots: list[Size] = field(default_factory=list)  # the bytes of each piece of the arena
+    slot_of: dict[Buffer, int] = field(default_factory=dict)
+
+
+def flatten(steps: Sequence[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        for arm in step.arms if isinstance(step, Branch) else ():
+            yield from flatten(arm)
+
+
+def loop_index(shape: Shape) -> tuple[list[Affine], Affine]:
+    """The index of a loop over `shape`, and zero. An axis of size 1 stays at 0."""
+    axes = range(len(shape))
+    index = [Affine(0, tuple(int(a == b and shape[a] != 1) for b in axes)) for a in axes]
+    return index, Affine(0, (0,) * len(shape))
+
+
+def copy_loop(target: Region, source: Region) -> Loop:
+    index, origin = loop_index(target.shape)
+    return Loop(target.shape, [Store(target.at(index, origin), source.at(index, origin))])
