@@ -1,11 +1,10 @@
 """The C math functions, on vectors."""
 
-from collections.abc import Callable
-
+from stillframe.kernels.cpu import elementary
 from stillframe.kernels.cpu.builder import Function, Value
 
 _INSTRUCTIONS = ("sqrt", "fabs", "floor", "ceil", "trunc", "rint", "copysign")
-_VECTOR_FORMS: dict[str, Callable[..., Value]] = {}
+_VECTOR_FORMS = elementary.FORMS
 
 
 def is_vectorised(function: str) -> bool:
@@ -17,8 +16,19 @@ def apply(code: Function, function: str, *args: Value) -> Value:
         return code.intrinsic(function, *args)
     args = tuple(code.unify(*args))
     if function in _VECTOR_FORMS and args[0].lanes > 1:
-        return _VECTOR_FORMS[function](code, *args)
+        return _by_vector(code, function, *args)
     return by_lane(code, function, *args)
+
+
+def _by_vector(code: Function, function: str, x: Value) -> Value:
+    value, unusual = _VECTOR_FORMS[function](code, x)
+    if unusual is None:
+        return value
+    result = code.variable(value)
+    with code.when(code.any(unusual), rare=True):
+        # The other lanes keep their values, so that no result depends on its neighbours.
+        result.set(code.where(unusual, by_lane(code, function, x), value))
+    return result.get()
 
 
 def by_lane(code: Function, function: str, *args: Value) -> Value:
