@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from stillframe.ir import printer
 from stillframe.ir.op import Op
 from stillframe.ir.sizes import Shape, Symbol, symbols_in
 from stillframe.ir.types import ArrayType, DType
@@ -104,6 +105,9 @@ class Graph:
         """The sizes whose values a call passes after its arrays."""
         mentions = tuple((node.type, *node.attrs.values()) for node in self.walk())
         return tuple(sorted(set(symbols_in(mentions))))
+
+    def __str__(self) -> str:
+        return printer.to_text(self)
 
     def walk(self) -> Iterator[Node]:
         """Every parameter and node, those of nested regions included."""

@@ -1,9 +1,14 @@
 """Graphs as text and as Graphviz source."""
 
-from collections.abc import Iterator
+from __future__ import annotations
 
-from stillframe.ir.graph import Graph, Node
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from stillframe.ir.ops.sources import constant, literal_value
+
+if TYPE_CHECKING:
+    from stillframe.ir.graph import Graph, Node
 
 
 def to_text(graph: Graph) -> str:

@@ -35,7 +35,7 @@ class Storage:
     """Memory that several arrays may show."""
 
     version = 0
-    saved = False  # the tape holds this version
+    saved = -1  # the latest version that the tape holds
     exposed = False  # NumPy arrays show it too, so it can change without notice
     backup: Any = None  # a copy of the saved version, made when it was exposed
 
@@ -178,9 +178,10 @@ class Array:
         """Apply a primitive to operands that need no promotion."""
         values = [operand._value() for operand in operands]
         if type(self._data) is Node:
-            data = Node(op, *values, **attrs)
+            data, trace = Node(op, *values, **attrs), open_recording()
+            trace.op_count += 1
             if op.may_fail:
-                open_recording().checks.append(data)
+                trace.checks.append(data)
         else:
             data = self._compute(op, values, attrs)
         out = self._new(data)
@@ -223,8 +224,7 @@ class Array:
             if value.device != self.device:
                 raise ValueError(f"cannot write an array on {value.device} to one on {self.device}")
             self._data[...] = value._data
-            storage.saved, storage.backup = False, None
-        storage.version = next_serial()
+            storage.version += 1
 
     def _write_node(self, value: Node) -> None:
         storage, trace = self._storage, open_recording()
@@ -240,7 +240,8 @@ class Array:
             if twin.is_input:
                 raise storage.unresolved()
             twin.data, twin.version = None, next_serial()
-        storage.data, storage.same_as = written, ()
+        # Versions are unique here, because the arms of a branch start from the same one.
+        storage.data, storage.version, storage.same_as = written, next_serial(), ()
 
 
 def check_updatable(path: Path, root: Shape) -> None:

@@ -27,3 +27,12 @@ def build(graph: Graph, backend: str, device: str) -> Executable:
     if device == devices.CPU:
         return program
     return functools.partial(devices.run_on, device, lambda xp, *args: program(*args))
+
+
+def source(graph: Graph, device: str) -> str:
+    """The code that the native back end generates."""
+    if device != devices.CPU:
+        raise ValueError(f'kernels are generated only for "cpu", not for {device!r}')
+    from stillframe.kernels.cpu import backend, target
+
+    return backend.render(graph, target.host())[0]

@@ -25,6 +25,7 @@ class Recording:
     def __init__(self) -> None:
         self.checks: list[Node] = []
         self.device: str | None = None
+        self.op_count = 0
         self.forks: list[Any] = []  # the captured branches that are open, outermost first
         self.first_branch: int | None = None  # the trace step of the first of all of them
         self.restored: set[Any] = set()  # the storages that backward passes have read

@@ -9,7 +9,7 @@ import numpy as np
 
 from stillframe.ir.op import Op
 from stillframe.ir.ops.views import inverse, permute, reshape
-from stillframe.ir.sizes import example
+from stillframe.ir.sizes import Size, example
 from stillframe.runtime.array import Array
 from stillframe.runtime.methods import NDArrayLike
 from stillframe.runtime.modes import Untraceable
@@ -53,6 +53,8 @@ class PlainArray(NDArrayLike):
 
 class PlainScalar(PlainArray):
     """A NumPy scalar: a 0-d array that cannot change, and of which there are no views."""
+
+    _size: Size | None = None  # of an integer input, which can then be an index or an extent
 
     @property
     def _python_type(self) -> type:

@@ -20,7 +20,7 @@ class SavedValue:
         if self.storage.exposed and not array._traced:
             self.data, self.path = self.data.copy(), None  # type: ignore[assignment]
         else:
-            self.storage.saved = True
+            self.storage.saved = self.version
 
     def restore(self) -> Any:
         storage, restored = self.storage, self.kind(self.data)
@@ -41,6 +41,6 @@ class SavedValue:
 
 def expose(storage: Storage) -> None:
     """Hand memory to code whose writes we cannot see. From here on the tape keeps copies of it."""
-    if storage.saved and not storage.exposed:
+    if storage.saved == storage.version and not storage.exposed:
         storage.backup = storage.data.copy()
     storage.exposed = True

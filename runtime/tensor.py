@@ -48,7 +48,7 @@ class Tensor(NDArrayLike):
 
     @property
     def requires_grad(self) -> bool:
-        if self._seen != self._storage.version:
+        if self._base is not None and self._seen != self._storage.version:
             self._refresh()
         return self._leaf or self._edge is not None
 

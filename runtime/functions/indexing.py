@@ -12,7 +12,7 @@ from stillframe.ir.sizes import Symbolic
 from stillframe.ir.types import BOOL, INDEX, broadcast_shapes, same_shape
 from stillframe.runtime.array import Array
 from stillframe.runtime.functions import elementwise, shapes
-from stillframe.runtime.functions.table import as_axis, implements
+from stillframe.runtime.functions.table import as_axis, implements, known_integer
 from stillframe.runtime.modes import Untraceable
 from stillframe.runtime.promotion import as_array, copy_of, leader
 
@@ -73,6 +73,7 @@ def setitem(x: Any, key: Any, value: Any, add: bool = False) -> None:
 
 def _entries(key: Any, like: Array) -> list[Any]:
     def convert(entry: Any) -> Any:
+        entry = known_integer(entry)
         if entry is None or entry is ... or type(entry) in (slice, int, Symbolic):
             return entry
         if isinstance(entry, np.integer):

@@ -24,7 +24,14 @@ def implements(*originals: Any) -> Callable[[_Function], _Function]:
 def as_size(value: Any) -> Size:
     if isinstance(value, bool):
         raise TypeError("an integer is required, not a bool")
+    value = known_integer(value)
     return value if isinstance(value, Symbolic) else operator.index(value)
+
+
+def known_integer(value: Any) -> Any:
+    """The size that a traced NumPy integer stands for, if any; else the value itself."""
+    size = getattr(value, "_size", None)
+    return value if size is None else size
 
 
 def as_sizes(value: Any) -> Shape:

@@ -1,0 +1,1 @@
+"""Bytecode in; graphs, guards and effects out; and the cache of translations."""

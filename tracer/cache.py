@@ -1,0 +1,123 @@
+"""The translation cache, and the wrapper that runs a function from it."""
+
+import contextlib
+import inspect
+import os
+import sys
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from stillframe.tracer import markers
+from stillframe.tracer.code import decoder
+from stillframe.tracer.sites import Compilation, Options, Records
+from stillframe.tracer.translator import Jump
+
+
+class TranslationCache(Records):
+    """Translations last as long as both this cache and their function."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._by_owner: dict[int, dict[Options, Compilation]] = {}
+
+    def compilation(self, owner: object, function: Any, options: Options) -> Compilation:
+        if id(owner) not in self._by_owner:
+            weakref.finalize(owner, _forget, weakref.ref(self), id(owner))
+        by_options = self._by_owner.setdefault(id(owner), {})
+        if options not in by_options:
+            by_options.setdefault(options, Compilation(self, options, *_describe(function)))
+        return by_options[options]
+
+
+def _forget(cache: "weakref.ref[TranslationCache]", key: int) -> None:
+    if (alive := cache()) is not None:
+        alive._by_owner.pop(key, None)
+
+
+def _describe(function: Any) -> tuple[tuple[str, int, str, None], str]:
+    """Where a callable is defined, and in which top-level package."""
+    target = inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__)
+    code = getattr(target, "__code__", None)
+    name = getattr(target, "__name__", "function")
+    package = str(getattr(function, "__module__", "")).partition(".")[0]
+    return (code.co_filename, code.co_firstlineno, name, None) if code else ("<builtin>", 0, name, None), package
+
+
+_cache = TranslationCache()
+_enabled = os.environ.get("STILLFRAME_DISABLE", "") in ("", "0")
+_active: TranslationCache | None = _cache if _enabled else None  # all that a call has to look at
+
+
+def _switch(cache: TranslationCache, enabled: bool) -> None:
+    global _cache, _enabled, _active
+    _cache, _enabled, _active = cache, enabled, cache if enabled else None
+
+
+def enable_to_static(enabled: bool) -> None:
+    """Turn compilation on or off for the whole process. When off, functions run as written."""
+    _switch(_cache, bool(enabled))
+
+
+@contextlib.contextmanager
+def translation_cache() -> Iterator[TranslationCache]:
+    """Use a fresh, empty cache, in every thread, until the block ends."""
+    outer = _cache
+    _switch(TranslationCache(), _enabled)
+    try:
+        yield _cache
+    finally:
+        _switch(outer, _enabled)
+
+
+class _Eager:
+    """Takes the place of a function's entry site while compilation is off."""
+
+    @staticmethod
+    def run(function: Any, args: Any, kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+
+def compiled(function: Callable[..., Any], options: Options, owner: object = None) -> Any:
+    """Wrappers with the same options and `owner`, by default the function, share translations."""
+    if owner is None:
+        owner = getattr(function, "__func__", function) if inspect.ismethod(function) else function
+    if not type(owner).__weakrefoffset__:
+        owner = _Eager()  # any object that only this wrapper holds
+    bound: tuple[Any, Any] = _Eager, _Eager  # the cache that was active last time, and the site there
+
+    def rebind() -> Any:
+        nonlocal bound
+        cache = _active
+        usable = cache is not None and _is_supported()
+        bound = cache, cache.compilation(owner, function, options).entry if cache and usable else _Eager
+        return bound[1]
+
+    def run_compiled(*args: Any, **kwargs: Any) -> Any:
+        cache, site = bound
+        if cache is not _active:
+            site = rebind()
+        result = site.run(function, args, kwargs)
+        while type(result) is Jump:
+            site, values = result
+            result = site.run(*values)
+        return result
+
+    return markers.like(function, run_compiled)
+
+
+markers.TRANSPARENT_CODES.append(compiled(print, Options("", False)).__code__)
+_has_warned = False
+
+
+def _is_supported() -> bool:
+    global _has_warned
+    if decoder.VERSION <= decoder.NEWEST and sys.implementation.name == "cpython":
+        return True
+    if not _has_warned:
+        _has_warned = True
+        newest = ".".join(map(str, decoder.NEWEST))
+        message = f"stillframe reads the bytecode of CPython up to {newest}; functions run uncompiled"
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+    return False

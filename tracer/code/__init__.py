@@ -1,0 +1,1 @@
+"""Everything that knows about bytecode, and so about the version of CPython."""

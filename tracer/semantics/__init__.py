@@ -1,0 +1,27 @@
+"""What Python's operations mean for the tracer's values. Importing this registers the handlers."""
+
+from stillframe.tracer.semantics import (
+    arrays,
+    attributes,
+    branches,
+    calls,
+    containers,
+    exceptions,
+    iteration,
+    operators,
+    scalars,
+    scopes,
+)
+
+__all__ = [
+    "arrays",
+    "attributes",
+    "branches",
+    "calls",
+    "containers",
+    "exceptions",
+    "iteration",
+    "operators",
+    "scalars",
+    "scopes",
+]

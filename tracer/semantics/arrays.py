@@ -1,0 +1,146 @@
+"""Calls into the runtime, which the tracer makes for real, on traced arrays."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from stillframe.ir.sizes import Symbolic
+from stillframe.runtime import modes
+from stillframe.runtime.array import Array
+from stillframe.runtime.functions import NUMPY, ufuncs
+from stillframe.runtime.functions.library import LIBRARY
+from stillframe.runtime.methods import NDArrayLike
+from stillframe.runtime.modes import Untraceable
+from stillframe.runtime.plain import PlainArray, PlainScalar
+from stillframe.runtime.promotion import FreeFloat, arrays_in, as_array, leader
+from stillframe.runtime.tensor import Tensor
+from stillframe.tracer.interpreter import Tracer, calls, handles
+from stillframe.tracer.semantics.lookup import methods_of, type_of
+from stillframe.tracer.semantics.scalars import fold, from_size, is_scalar, plain
+from stillframe.tracer.values import NUMBERS, Ref, is_self_contained, unsupported, would_raise
+
+# With no array among their arguments these give a number, which Python can go on using.
+_NUMERIC = (np.prod, np.sum, np.max, np.min, np.mean, np.any, np.all, np.clip, np.round, np.dot)
+_REFUSALS = (TypeError, ValueError, IndexError, OverflowError, ZeroDivisionError, RuntimeError, AttributeError)
+
+
+def leaf(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    lower = functools.partial(_lower, t)
+    args, kwargs = plain(t, args, lower), plain(t, kwargs, lower)
+    try:
+        result = function(*args, **kwargs)
+    except RecursionError:
+        raise
+    except _REFUSALS as error:
+        raise would_raise(f"this form of the operation is not traced ({error})") from error
+    tensors = (isinstance(array, Tensor) for array in arrays_in((args, result)))
+    t.uses_tape |= function in (modes.is_grad_enabled, modes.set_grad_enabled) or any(tensors)
+    return _lift(t, result)
+
+
+def _lower(t: Tracer, value: Any) -> Any:
+    if type(value) is not Ref:
+        return value
+    kind = type(value.value)
+    if kind is int:
+        return t.inputs.size_of(value)
+    if kind is float:
+        return FreeFloat(t.inputs.number(value))
+    return t.inputs.scalar(value) if kind in NUMBERS and kind is not complex else t.pin(value)
+
+
+def _lift(t: Tracer, value: Any) -> Any:
+    if isinstance(value, Symbolic):
+        return from_size(t, value)
+    if isinstance(value, tuple | list):
+        items = [_lift(t, item) for item in value]
+        return items if type(value) is list else tuple.__new__(type(value), items)
+    if isinstance(value, Array) or is_self_contained(value):
+        return value
+    raise unsupported(f"a {type(value).__name__} from an array")
+
+
+def has_arrays(t: Tracer, *values: Any) -> bool:
+    return any(True for _ in arrays_in(plain(t, values, lambda value: value)))
+
+
+def member(array: Array, name: str) -> Any:
+    """Our definition of an attribute of arrays."""
+    owners = (base for base in type(array).__mro__ if issubclass(base, Array))
+    found = next((vars(base)[name] for base in owners if name in vars(base)), None)
+    if found is None or name in ("__hash__", "__init__", "__repr__", "__reduce__", "__array__"):
+        raise Untraceable(
+            "tensor-to-python",
+            f"{name} needs the memory of a {array._data.type}, "
+            "which exists only once the graph has run",
+            "use it outside the compiled function",
+        )
+    return found
+
+
+def call_method(t: Tracer, name: str, array: Array, /, *args: Any, **kwargs: Any) -> Any:
+    if name == "__iter__":
+        count = t.pin(t.use(call_method(t, "__len__", array)))
+        return (leaf(t, NDArrayLike.__getitem__, array, row) for row in range(count))
+    return leaf(t, member(array, name), array, *args, **kwargs)
+
+
+@calls(type(np.sum))
+def call_numpy(t: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if function in _NUMERIC and not has_arrays(t, args, kwargs) and "axis" not in kwargs:
+        return fold(t, function, *args, **kwargs)
+    ours = NUMPY.get(function) or LIBRARY.get(function)
+    if ours is None:
+        raise unsupported(f"numpy.{function.__name__}")
+    return leaf(t, ours, *args, **kwargs)
+
+
+def _register(function: Any) -> None:
+    handles(function)(lambda t, *args, **kwargs: call_numpy(t, function, args, kwargs))
+
+
+for _function in (*NUMPY, *LIBRARY):
+    _register(_function)
+
+
+@methods_of(np.ufunc)
+def _ufunc(t: Tracer, descriptor: Any, ufunc: np.ufunc, /, *args: Any, **kwargs: Any) -> Any:
+    method = descriptor.__name__
+    if method == "__call__" and all(is_scalar(t.use(arg)) for arg in (*args, *kwargs.values())):
+        return fold(t, ufunc, *args, **kwargs)
+    result = leaf(t, ufuncs.apply, ufunc, method, *args, **kwargs)
+    if result is NotImplemented:
+        raise unsupported(f"{ufunc.__name__}.{method}")
+    return result
+
+
+def _convert(kind: type, value: Any) -> Any:
+    array = as_array(value, leader(), kind)
+    return array._as_result() if type(value) is not PlainArray or not value.ndim else array
+
+
+def _register_scalar_type(kind: type) -> None:
+    @handles(kind)
+    def construct(t: Tracer, value: Any = 0, /) -> Any:
+        if is_scalar(t.use(value)):
+            return fold(t, kind, value)
+        return leaf(t, functools.partial(_convert, kind), value)
+
+
+for _kind in NUMBERS - {int, float, complex} | {np.bool_}:
+    _register_scalar_type(_kind)
+
+
+@handles(np.isscalar)
+def _isscalar(t: Tracer, value: Any) -> bool:
+    value = t.use(value)
+    if isinstance(value, Array):
+        return isinstance(value, PlainScalar)
+    return issubclass(type_of(t, value), np.generic | int | float | complex | str | bytes)
+
+
+@handles(np.result_type)
+def _result_type(t: Tracer, *values: Any) -> Any:
+    used = map(t.use, values)
+    return fold(t, np.result_type, *(v.dtype if isinstance(v, PlainArray) else v for v in used))

@@ -1,0 +1,346 @@
+"""Calling functions, methods, classes and other objects."""
+
+import functools
+import inspect
+import operator
+import os
+import sys
+import sysconfig
+import types
+from collections.abc import Sequence
+from typing import Any
+
+from stillframe.runtime.array import Array
+from stillframe.runtime.modes import Untraceable
+from stillframe.tracer import markers
+from stillframe.tracer.code.decoder import decode
+from stillframe.tracer.code.frames import Frame
+from stillframe.tracer.interpreter import Tracer, calls, handles
+from stillframe.tracer.semantics import attributes
+from stillframe.tracer.semantics.arrays import call_method, leaf, member
+from stillframe.tracer.semantics.exceptions import exception_method
+from stillframe.tracer.semantics.lookup import (
+    METHODS,
+    Bound,
+    class_attribute,
+    methods_of,
+    required,
+    special,
+    type_of,
+)
+from stillframe.tracer.semantics.scalars import fold, is_scalar, plain
+from stillframe.tracer.values import (
+    CONTAINERS,
+    DESCRIPTORS,
+    MISSING,
+    Ref,
+    builtin_base,
+    is_leaf,
+    is_named,
+    module_of,
+    natively,
+    unsupported,
+    would_raise,
+)
+
+# The standard modules that are language support. A call into any other is a break.
+_TRACED_MODULES = frozenset(
+    "abc collections _collections_abc contextlib dataclasses enum functools operator types typing".split()
+)
+_STANDARD = ("<frozen ", sysconfig.get_path("stdlib"))
+_ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
+_ALLOCATED = (object, types.SimpleNamespace, *CONTAINERS)
+
+
+@calls(types.FunctionType)
+def _function(t: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if is_leaf(function):
+        if args and isinstance(t.use(args[0]), Array):
+            array = t.use(args[0])
+            if function.__name__ == "__iter__":
+                return call_method(t, "__iter__", array)
+            if function.__name__.startswith("__"):
+                member(array, function.__name__)
+        return leaf(t, function, *args, **kwargs)
+    package = module_of(function).partition(".")[0]
+    if package == "numpy":
+        raise unsupported(f"numpy.{function.__name__}")
+    code = _code_of(t, function)
+    if code is markers.EAGER_CODE:
+        raise Untraceable("not-to-static", "the function is marked not_to_static")
+    if code in markers.TRANSPARENT_CODES:
+        return t.invoke(t.item(t.instance_dict(function), "__wrapped__"), args, kwargs)
+    is_standard = package in sys.stdlib_module_names and code.co_filename.startswith(_STANDARD)
+    if (is_standard and package not in _TRACED_MODULES) or code.co_flags & _ASYNCHRONOUS:
+        raise unsupported(f"{module_of(function)}.{code.co_qualname}()")
+    frame = Frame(decode(code), _globals_of(t, function), _bind(t, function, code, args, kwargs))
+    frame.capturing = code is markers.CAPTURING_CODE
+    # A break inside another library would only cut it into useless pieces.
+    installed = f"-packages{os.sep}" in code.co_filename and package not in (t.home, "stillframe")
+    frame.pausable = not installed and not code.co_flags & inspect.CO_GENERATOR
+    return frame
+
+
+def _code_of(t: Tracer, function: Any) -> types.CodeType:
+    code: types.CodeType = function.__code__
+    entry = t.entry(function)
+    if entry is not None and not is_named(function):
+        condition = f"{entry.ref.expr}.__code__ is {t.script.constant(code)}"
+        t.script.require(condition, f"{entry.ref.label} is the function {code.co_qualname}")
+    return code
+
+
+def _globals_of(t: Tracer, function: Any) -> dict[str, Any]:
+    scope: dict[str, Any] = function.__globals__
+    entry = t.entry(function)
+    if entry is not None and not is_named(function):
+        condition = f"{entry.ref.expr}.__globals__ is {t.script.constant(scope)}"
+        t.script.require(condition, f"{entry.ref.label} is from the same module")
+    return t.adopt_globals(scope)
+
+
+def _bind(
+    t: Tracer, function: Any, code: types.CodeType, args: Sequence[Any], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """A new frame's locals."""
+    names, count = code.co_varnames, code.co_argcount
+    named = count + code.co_kwonlyargcount
+    bound = dict(zip(names[:count], args))
+    stars = iter(names[named:])
+    if code.co_flags & inspect.CO_VARARGS:
+        bound[next(stars)] = tuple(args[count:])
+    elif len(args) > count:
+        raise would_raise(f"{code.co_name}() got too many arguments")
+    extra = None
+    if code.co_flags & inspect.CO_VARKEYWORDS:
+        extra = bound[next(stars)] = t.made({})
+    for name, value in kwargs.items():
+        target = bound if name in names[code.co_posonlyargcount : named] else extra
+        if target is None or name in target:
+            raise would_raise(f"{code.co_name}() got an unexpected argument {name}")
+        target[name] = value
+    for position, name in enumerate(names[:named]):
+        if name not in bound:
+            bound[name] = _default(t, function, name, position - count if position < count else None)
+        elif type(bound[name]) is Ref and bound[name].label.startswith(("args[", "kwargs[")):
+            bound[name].label = name if bound[name].label.endswith("]") else bound[name].label
+    if code.co_freevars:
+        entry = t.entry(function)
+        for name, cell in zip(code.co_freevars, t.use(t.field(function, "__closure__", trusted=True))):
+            if entry is not None and type(cell) is Ref:
+                cell.trusted, cell.label = True, f"{entry.ref.label}.{name}"
+            bound[name] = cell
+    return bound
+
+
+def _default(t: Tracer, function: Any, name: str, from_end: int | None) -> Any:
+    defaults = t.use(t.field(function, "__kwdefaults__" if from_end is None else "__defaults__"))
+    if defaults is not None and from_end is None:
+        value = t.item(defaults, name)
+    else:
+        value = defaults[from_end] if from_end and len(defaults or ()) >= -from_end else MISSING
+    if value is MISSING:
+        raise would_raise(f"the argument {name} is missing")
+    return value
+
+
+@calls(Bound, types.MethodType)
+def _method(t: Tracer, method: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    function, instance = attributes.unbind(t, method)
+    return t.invoke(function, (instance, *args), kwargs)
+
+
+@calls(*DESCRIPTORS)
+def _descriptor(t: Tracer, descriptor: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A method of a builtin type."""
+    owner, name = descriptor.__objclass__, descriptor.__name__
+    instance = t.use(args[0]) if args else None
+    on_class = type(descriptor) is types.ClassMethodDescriptorType
+    if not args or not issubclass(instance if on_class else type_of(t, instance), owner):
+        raise would_raise(f"{owner.__name__}.{name} does not apply to this object")
+    if name in ("__getattribute__", "__setattr__", "__delattr__"):
+        return attributes.slot(t, descriptor, instance, *args[1:])
+    if isinstance(instance, Array):
+        return call_method(t, name, instance, *args[1:], **kwargs)
+    handler = exception_method if issubclass(owner, BaseException) else METHODS.get(owner)
+    if handler is None and name in ("__iter__", "__next__") and t.entry(instance) is None:
+        return t.invoke(next, args, {}) if name == "__next__" else instance
+    if handler is None:
+        raise unsupported(f"{owner.__name__}.{name}()")
+    return handler(t, descriptor, instance, *args[1:], **kwargs)
+
+
+@calls(types.BuiltinFunctionType, types.MethodWrapperType)
+def _builtin(t: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    owner, name = function.__self__, function.__name__
+    if name == "__new__" and args:
+        return _allocate(t, owner, t.use(args[0]), args[1:])
+    if owner is None or isinstance(owner, types.ModuleType | type):
+        if name == "print":
+            remedy = "return the values, and print them outside"
+            raise Untraceable("side-effect", "print() must run in order with the graph", remedy)
+        raise unsupported(f"{name}()")
+    instance = t.field(function, "__self__")
+    base = builtin_base(type_of(t, instance))
+    found = class_attribute(t, base, t.pin(t.use(t.field(function, "__name__"))))
+    if type(found) not in DESCRIPTORS:
+        raise unsupported(f"{name}()")
+    return t.invoke(found, (instance, *args), kwargs)
+
+
+def _allocate(t: Tracer, base: type, kind: Any, args: Sequence[Any]) -> Any:
+    """`base.__new__(kind, ...)`."""
+    known = base in _ALLOCATED or issubclass(base, BaseException) and not issubclass(base, OSError | BaseExceptionGroup)
+    if not known or not isinstance(kind, type) or issubclass(kind, Array):
+        raise unsupported(f"making a {getattr(kind, '__name__', 'object')}")
+    if class_attribute(t, kind, "__del__") is not MISSING:
+        raise unsupported(f"making a {kind.__name__}, which has a __del__,")
+    if base is tuple or base is frozenset:
+        items = [t.collect(arg) if base is tuple else list(map(t.key, t.collect(arg))) for arg in args]
+        return t.note(natively(base.__new__, kind, *items))
+    initial = plain(t, tuple(args), t.pin) if issubclass(base, BaseException) else ()
+    return t.made(natively(base.__new__, kind, *initial))
+
+
+@calls(object)
+def _object(t: Tracer, instance: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return t.invoke(required(t, instance, "__call__"), args, kwargs)
+
+
+@methods_of(type)
+def _type_method(t: Tracer, descriptor: Any, kind: type, /, *args: Any, **kwargs: Any) -> Any:
+    if descriptor.__name__ != "__call__":
+        return fold(t, descriptor, kind, *args, **kwargs)
+    new = t.bind(class_attribute(t, kind, "__new__"), MISSING, kind)
+    instance = t.call(new, kind, *args, **kwargs)
+    if not issubclass(type_of(t, instance), kind):
+        return instance
+    initialise = special(t, instance, "__init__")
+    if getattr(initialise, "function", None) is object.__init__:
+        if new is object.__new__ and (args or kwargs):
+            raise would_raise(f"{kind.__name__}() takes no arguments")
+    elif t.use(t.call(initialise, *args, **kwargs)) is not None:
+        raise would_raise("__init__() should return None")
+    return instance
+
+
+@methods_of(object)
+def _object_method(t: Tracer, descriptor: Any, instance: Any, /, *args: Any) -> Any:
+    name = descriptor.__name__
+    if is_scalar(instance):
+        return fold(t, descriptor, instance, *map(t.use, args)) if name == "__format__" else NotImplemented
+    if name in ("__init__", "__init_subclass__") and not args:
+        return None
+    if name == "__eq__":
+        return t.call(operator.is_, instance, *args) or NotImplemented
+    if name == "__ne__":
+        equal = t.call(special(t, instance, "__eq__"), *args)
+        return equal if t.use(equal) is NotImplemented else not t.truth(equal)
+    if name in ("__lt__", "__le__", "__gt__", "__ge__"):
+        return NotImplemented
+    if name == "__str__" or (name == "__format__" and plain(t, args) == ("",)):
+        return t.call(repr if name == "__str__" else str, instance)
+    raise unsupported(f"object.{name}")
+
+
+@methods_of(types.SimpleNamespace)
+def _namespace_method(t: Tracer, descriptor: Any, instance: Any, /, **kwargs: Any) -> None:
+    if descriptor.__name__ != "__init__":
+        raise unsupported(f"SimpleNamespace.{descriptor.__name__}")
+    for name, value in kwargs.items():
+        t.set_item(t.instance_dict(instance), name, value)
+
+
+@methods_of(types.FunctionType, staticmethod)
+def _forwarding_method(t: Tracer, descriptor: Any, instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if descriptor.__name__ == "__call__":
+        is_wrapper = type(instance) is staticmethod
+        return t.invoke(t.field(instance, "__func__") if is_wrapper else instance, args, kwargs)
+    if descriptor.__name__ != "__get__" or not args:
+        raise unsupported(f"{descriptor.__name__} of a function")
+    return t.bind(instance, MISSING if t.use(args[0]) is None else args[0], object)
+
+
+@methods_of(property)
+def _property_method(t: Tracer, descriptor: Any, instance: Any, /, *args: Any) -> Any:
+    name, parts = descriptor.__name__, {"getter": "fget", "setter": "fset", "deleter": "fdel"}
+    if name in parts and type(instance) is property:
+        old = {part: t.field(instance, part) for part in parts.values()}
+        return t.call(property, **(old | {parts[name]: args[0]}))
+    if name == "__set__" or (name == "__get__" and t.use(args[0]) is not None):
+        function = t.field(instance, "fset" if name == "__set__" else "fget")
+        return t.call(function, *args[: 2 if name == "__set__" else 1])
+    raise unsupported(f"property.{name}")
+
+
+def _register_wrapper(kind: type) -> None:
+    @handles(kind)
+    def construct(t: Tracer, *args: Any, **kwargs: Any) -> Any:
+        return natively(kind, *map(t.use, args), **{k: t.use(v) for k, v in kwargs.items()})
+
+
+for _kind in (property, classmethod, staticmethod):
+    _register_wrapper(_kind)
+
+
+@handles(types.MethodType)
+def _make_method(t: Tracer, function: Any, instance: Any, /) -> Bound:
+    return Bound(function, instance)
+
+
+# functools and operator
+
+
+@handles(functools.partial)
+def _make_partial(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not t.call(callable, function):
+        raise would_raise("the first argument must be callable")
+    function = t.use(function)
+    if type(function) is functools.partial:  # which would be merged, unguarded, into the new one
+        args = (*t.collect(t.field(function, "args")), *args)
+        kwargs = t.contents(t.use(t.field(function, "keywords"))) | kwargs
+        function = t.use(t.field(function, "func"))
+    return functools.partial(function, *args, **kwargs)
+
+
+@methods_of(functools.partial)
+def _partial_method(t: Tracer, descriptor: Any, partial: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if descriptor.__name__ != "__call__":
+        raise unsupported(f"partial.{descriptor.__name__}")
+    first = t.collect(t.field(partial, "args"))
+    if any(type_of(t, arg).__name__ == "_PlaceholderType" for arg in first):
+        raise unsupported("a partial with placeholders")
+    keywords = t.contents(t.use(t.field(partial, "keywords")))
+    return t.invoke(t.field(partial, "func"), (*first, *args), {**keywords, **kwargs})
+
+
+def _register_getter(kind: Any) -> None:
+    handles(kind)(lambda t, *args: natively(kind, *plain(t, args)))
+
+
+@methods_of(operator.itemgetter, operator.attrgetter, operator.methodcaller)
+def _getter_method(t: Tracer, descriptor: Any, getter: Any, target: Any = MISSING, /) -> Any:
+    entry = t.entry(getter)
+    kind, parts = getter.__reduce__()[:2]
+    if descriptor.__name__ != "__call__" or target is MISSING or kind is not type(getter):
+        raise unsupported(f"this use of {type(getter).__name__}")
+    if entry is not None:
+        parts = t.use(t.read(parts, f"{entry.ref.expr}.__reduce__()[1]", entry.ref.label))
+    if kind is operator.methodcaller:
+        return t.invoke(t.call(getattr, target, parts[0]), parts[1:], {})
+
+    def get(part: Any) -> Any:
+        if kind is operator.itemgetter:
+            return t.call(operator.getitem, target, part)
+        return functools.reduce(functools.partial(t.call, getattr), plain(t, part).split("."), target)
+
+    return get(parts[0]) if len(parts) == 1 else tuple(map(get, parts))
+
+
+for _kind in (operator.itemgetter, operator.attrgetter, operator.methodcaller):
+    _register_getter(_kind)
+
+
+@handles(operator.call)
+def _call(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return t.invoke(function, args, kwargs)

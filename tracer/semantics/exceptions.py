@@ -1,0 +1,70 @@
+"""Raising and matching exceptions."""
+
+from typing import Any
+
+from stillframe.tracer.code import operations
+from stillframe.tracer.code.frames import handled_error
+from stillframe.tracer.interpreter import Tracer, handles
+from stillframe.tracer.semantics.lookup import type_of
+from stillframe.tracer.semantics.scalars import plain
+from stillframe.tracer.values import Raised, natively, unsupported, would_raise
+
+
+class _Traceback:
+    """An exception raised in a trace has none. This can be passed around in its place."""
+
+
+TRACEBACK = _Traceback()
+
+
+def _instance(t: Tracer, error: Any) -> Any:
+    error = t.use(error)
+    if isinstance(error, type) and issubclass(error, BaseException):
+        error = t.call(error)
+    if not isinstance(error, BaseException):
+        raise would_raise("only exceptions can be raised")
+    return error
+
+
+@handles(operations.throw)
+def _throw(t: Tracer, *error_and_cause: Any) -> None:
+    if not error_and_cause:
+        current = handled_error(t.frames)
+        if current is None:
+            raise would_raise("there is no exception to raise again")
+        raise Raised(current)
+    error = _instance(t, error_and_cause[0])
+    if t.entry(error) is not None:
+        raise would_raise("raising an exception that was made earlier")
+    for cause in error_and_cause[1:]:
+        error.__cause__ = None if t.use(cause) is None else _instance(t, cause)
+    t.raising(error)
+    raise Raised(error)
+
+
+@handles(operations.exception_matches)
+def _matches(t: Tracer, error: Any, kinds: Any) -> Any:
+    kinds = plain(t, kinds)
+    kinds = kinds if isinstance(kinds, tuple) else (kinds,)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        raise would_raise("only exceptions can be caught")
+    return any(kind in type_of(t, error).__mro__ for kind in kinds)
+
+
+@handles(operations.exception_details)
+def _details(t: Tracer, error: Any) -> tuple[Any, ...]:
+    error = t.use(error)
+    traceback = TRACEBACK if t.entry(error) is None else t.field(error, "__traceback__")
+    return type(error), error, traceback
+
+
+def exception_method(t: Tracer, descriptor: Any, error: Any, /, *args: Any, **kwargs: Any) -> Any:
+    name = descriptor.__name__
+    if t.entry(error) is not None or name not in ("__init__", "__str__", "__repr__", "with_traceback"):
+        raise unsupported(f"{name} of this exception")
+    if name == "with_traceback":
+        return error
+    if name == "__init__":
+        return natively(descriptor, error, *plain(t, args, t.pin), **plain(t, kwargs, t.pin))
+    error.args = plain(t, error.args)
+    return natively(descriptor, error)

@@ -1,0 +1,193 @@
+"""The places where translations of one function start: its entry, and after each graph break."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import traceback
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from stillframe.ir.graph import Graph
+from stillframe.tracer.code.frames import Position, handled_error
+from stillframe.tracer.code.resume import Finisher, caller, while_handling
+from stillframe.tracer.reports import (
+    GraphBreak,
+    GraphBreakError,
+    InternalFaultWarning,
+    Retranslation,
+    TranslationLimitWarning,
+    locate,
+)
+from stillframe.tracer.script import Script
+from stillframe.tracer.translator import Jump, Translation, Translator
+from stillframe.tracer.world import History
+
+MOST_TRANSLATIONS = 32  # at one site
+
+_log = logging.getLogger("stillframe")
+_translating = threading.RLock()
+
+
+class Options(NamedTuple):
+    backend: str
+    full_graph: bool
+
+
+class Records:
+    """What has happened in a cache."""
+
+    forced_break: int | None = None  # for tests: break each function at this instruction
+
+    def __init__(self) -> None:
+        self.translate_count = 0
+        self.hit_count = 0
+        self.graphs: list[Graph] = []
+        self.graph_breaks: list[GraphBreak] = []
+        self.retranslations: list[Retranslation] = []
+
+
+class Compilation:
+    """The sites of one function. It must not refer to the function, which owns it."""
+
+    def __init__(self, records: Records, options: Options, where: Any, home: str) -> None:
+        self.records, self.options, self.where, self.home = records, options, where, home
+        self.entry = Site(self, (), raising=False)
+        self.has_warned = False
+        self._pauses: dict[Any, Pause] = {}
+        self._reported: set[GraphBreak] = set()
+
+    def pause_at(self, positions: tuple[Position, ...]) -> Pause:
+        key = tuple(position.key for position in positions)
+        if key not in self._pauses:
+            self._pauses.setdefault(key, Pause(self, positions))
+        return self._pauses[key]
+
+    def report(self, record: GraphBreak) -> None:
+        if self.options.full_graph:
+            raise GraphBreakError(record)
+        if record not in self._reported:
+            self._reported.add(record)
+            self.records.graph_breaks.append(record)
+            _log.info("%s", record)
+
+
+class Pause:
+    """A stack of frames that waits for a call."""
+
+    def __init__(self, compilation: Compilation, positions: tuple[Position, ...]) -> None:
+        self.call = caller(positions)
+        self.returned = Site(compilation, positions, raising=False)
+        handlers = [p.program.instructions[p.pc].handler is not None for p in positions]
+        self.failed = Site(compilation, positions, raising=True) if any(handlers) else None
+        self._outer_frames = max((at for at, has in enumerate(handlers) if has), default=0)
+
+    def fail(self, values: tuple[Any, ...], error: BaseException) -> Jump:
+        """A handler sees a traceback that starts in its own frame."""
+        entry, skipped = error.__traceback__, -1
+        while entry is not None:
+            skipped += not entry.tb_frame.f_globals.get("__name__", "").startswith("stillframe.tracer")
+            if skipped == self._outer_frames:
+                error.__traceback__ = entry
+                break
+            entry = entry.tb_next
+        return Jump((self.failed, (*values, error)))
+
+
+class Site:
+    """`run` is the newest translation. Each hands a call that it does not match to the one before."""
+
+    def __init__(self, owner: Compilation, positions: tuple[Position, ...], raising: bool) -> None:
+        self.owner, self.positions, self.raising = owner, positions, raising
+        self.where: Any = locate(positions, owner.where)
+        self.pause_at = owner.pause_at
+        self.history = History()
+        self.scripts: list[Script] = []
+        self.run: Callable[..., Any] = self._miss
+        self._finisher = Finisher()
+        self._is_full = False
+
+    def _miss(self, *values: Any) -> Any:
+        if not self._is_full:
+            with _translating:
+                run = self._find_or_translate(values)
+            if run is not None:
+                return run(*values)
+        return self.in_python(*values)
+
+    def _find_or_translate(self, values: tuple[Any, ...]) -> Callable[..., Any] | None:
+        owner, records = self.owner, self.owner.records
+        failures = [script.first_failure(values) for script in self.scripts]
+        if None in failures:  # another thread has just made it
+            return self.run
+        if len(self.scripts) == MOST_TRANSLATIONS:
+            self._give_up(str(failures[-1]))
+            return None
+        script = Script(len(values))
+        translation = self._translate(values, script)
+        if translation.graph_break is not None:
+            owner.report(translation.graph_break)
+        records.translate_count += 1
+        if translation.graph is not None:
+            records.graphs.append(translation.graph)
+        if failures and not str(failures[-1]).startswith(_OTHER_ARM):
+            records.retranslations.append(Retranslation(*self.where, failures[-1]))
+            _log.info("%s", records.retranslations[-1])
+        body = translation.body or [f"return {script.constant(self.in_python)}({', '.join(script.parameters)})"]
+        counted = [f"{script.constant(records)}.hit_count += 1", *body]
+        self.run = script.finish(self.where[2], counted, otherwise=self.run)
+        self.scripts.append(script)
+        if script.first_failure(values) is not None:  # something it read changes by itself
+            return None
+        records.hit_count -= 1
+        return self.run
+
+    def _translate(self, values: tuple[Any, ...], script: Script) -> Translation:
+        owner = self.owner
+        translator = Translator(self, values, script, owner.options.backend, owner.home, owner.report)
+        try:
+            return translator.translate(None if self.positions else owner.records.forced_break)
+        except Exception as error:
+            details = "".join(traceback.format_exception(error))
+            self._warn(InternalFaultWarning, f"stillframe failed, so this runs in Python:\n{details}")
+            return Translation(None, None, GraphBreak(*self.where, "internal-fault", repr(error), ""))
+
+    def _give_up(self, guard: str) -> None:
+        reason = f"it was translated {MOST_TRANSLATIONS} times, and this keeps changing: {guard}"
+        consequence = "Calls that match none of those translations run in Python."
+        self.owner.report(GraphBreak(*self.where, "too-many-translations", reason, "", consequence))
+        self._is_full = True
+        if not self.owner.has_warned:
+            self.owner.has_warned = True
+            self._warn(TranslationLimitWarning, f"{self.where[2]}: {reason}. {consequence}")
+
+    def _warn(self, category: type[Warning], message: str) -> None:
+        warnings.warn_explicit(message, category, *self.where[:2])
+
+    def in_python(self, *values: Any) -> Any:
+        """Run the function, or the rest of the innermost paused frame, untraced."""
+        if not self.positions:
+            function, args, kwargs = values
+            return function(*args, **kwargs)
+        remaining = iter(values)
+        frames = [position.frame(remaining) for position in self.positions]
+        if self.raising:
+            while not frames[-1].catch(values[-1]):
+                frames.pop()
+        else:
+            frames[-1].complete(values[-1])
+        *outer, innermost = frames
+        positions = self.positions[: len(outer)]
+        pause, state = self.pause_at(positions), values[: sum(len(p.labels) for p in positions)]
+        try:
+            request = while_handling(handled_error(outer), self._finisher.prepare, innermost)
+            result = while_handling(handled_error(outer), pause.call, *request)
+        except BaseException as error:
+            if pause.failed is None:
+                raise
+            return pause.fail(state, error)
+        return Jump((pause.returned, (*state, result))) if outer else result
+
+
+_OTHER_ARM = ("the last operation's result == ", "the last operation's result is the end", "the last operation's result is not the end")

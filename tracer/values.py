@@ -1,0 +1,157 @@
+"""The tracer's values.
+
+Nearly all are ordinary Python objects: constants, the runtime's traced arrays, objects that the
+traced code made (which the tracer changes freely), and objects from outside (which it never
+changes; see `world`). The one addition is `Ref`.
+"""
+
+from __future__ import annotations
+
+import collections
+import enum
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from stillframe.ir.sizes import Symbolic
+from stillframe.runtime.modes import Untraceable
+from stillframe.tracer.script import HEAP_TYPE, IMMUTABLE_TYPE, Script
+
+MISSING: Any = type("Missing", (), {"__repr__": lambda self: "<missing>"})()
+
+
+class Ref:
+    """A value from outside that nothing has looked at yet, so no guard depends on it.
+
+    A number or a string that is `free` stays a Ref even once used: the translation computes with it.
+    """
+
+    __slots__ = ("_expression", "_script", "free", "label", "size", "trusted", "used", "value")
+
+    def __init__(self, value: Any, expression: str, label: str, script: Script | None) -> None:
+        self.value = value
+        self.label = label  # the same in every translation of a function, and readable
+        self._expression, self._script = expression, script
+        self.used: Any = MISSING
+        self.free = False
+        self.trusted = False  # its type follows from where it was read
+        self.size: Symbolic | None = None  # for a free int
+
+    @property
+    def expr(self) -> str:
+        """How the translation names it. The first use adds the read to the guards."""
+        if self._script is not None:
+            self._expression, self._script = self._script.read(self._expression, self.label), None
+        return self._expression
+
+
+class TraceSignal(Exception):
+    """Unwinds the tracer. Builtins that it runs must pass these on, not take them for their own."""
+
+
+class TooLarge(TraceSignal):
+    pass
+
+
+class Raised(TraceSignal):
+    """The traced code raised `error`."""
+
+    def __init__(self, error: Any) -> None:
+        self.error = error
+
+
+class InternalFault(TraceSignal):
+    """Carries a bug of ours through code that would take it for the traced program's error."""
+
+
+def natively(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run a builtin on the traced code's behalf."""
+    try:
+        return function(*args, **kwargs)
+    except (TraceSignal, Untraceable, RecursionError):
+        raise
+    except Exception as error:
+        raise Raised(error.with_traceback(None)) from None
+
+
+def would_raise(problem: str) -> Untraceable:
+    """The operation looks wrong. Doing it for real gives the very error that Python gives."""
+    return Untraceable("error", problem)
+
+
+def unsupported(what: str) -> Untraceable:
+    return Untraceable("unsupported", f"{what} cannot be traced", "move it out of the function")
+
+
+NUMBERS = frozenset(
+    {int, float, complex, *(t for t in np.sctypeDict.values() if np.dtype(t).kind in "iufc")}
+)
+SCALARS = NUMBERS | {bool, np.bool_, str, bytes}
+SINGLETONS = frozenset({types.NoneType, types.EllipsisType, types.NotImplementedType})
+DESCRIPTORS = frozenset(
+    {types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType}
+)
+FIELDS = frozenset({types.MemberDescriptorType, types.GetSetDescriptorType})
+CONTAINERS = (
+    collections.OrderedDict,
+    collections.defaultdict,
+    dict,
+    list,
+    tuple,
+    set,
+    frozenset,
+    collections.deque,
+)
+
+_SELF_CONTAINED = (range, np.dtype, np.finfo, np.iinfo, types.CodeType)
+_NAMED = (type, types.ModuleType, np.ufunc, type(np.sum), enum.Enum, types.UnionType, *DESCRIPTORS, *FIELDS)
+
+
+def is_self_contained(value: Any) -> bool:
+    """Whether it is immutable through and through, so that anything pure can be run on it."""
+    kind = type(value)
+    if kind is frozenset:
+        return all(map(is_self_contained, value))
+    return kind in SCALARS or kind in SINGLETONS or issubclass(kind, _SELF_CONTAINED)
+
+
+def is_named(value: Any) -> bool:
+    """Whether it is one of a kind, like a class or a module, and so is guarded by identity."""
+    kind = type(value)
+    if kind is types.BuiltinFunctionType:
+        return value.__self__ is None or issubclass(type(value.__self__), _NAMED)
+    if kind is types.FunctionType:
+        return is_leaf(value) or module_of(value).partition(".")[0] == "numpy" or is_ours(value)
+    return kind is object or issubclass(kind, _NAMED)
+
+
+def module_of(function: types.FunctionType) -> str:
+    """Where its code is, whatever `functools.wraps` has made it claim."""
+    return str(function.__globals__.get("__name__", ""))
+
+
+def is_leaf(function: types.FunctionType) -> bool:
+    return module_of(function).startswith("stillframe.runtime.")
+
+
+def is_ours(function: types.FunctionType) -> bool:
+    return module_of(function) == "stillframe.tracer.code.operations"
+
+
+def builtin_base(kind: type) -> Any:
+    """The nearest ancestor that is written in C."""
+    return next(base for base in kind.__mro__ if is_builtin_type(base))
+
+
+def is_builtin_type(kind: type) -> bool:
+    return bool(kind.__flags__ & IMMUTABLE_TYPE) or not kind.__flags__ & HEAP_TYPE
+
+
+def same_constant(a: Any, b: Any) -> bool:
+    """Equality that tells -0.0 from 0.0, and finds NaN equal to itself."""
+    if type(a) is not type(b):
+        return False
+    by_text = isinstance(a, float | complex | np.inexact | range | frozenset)
+    return repr(a) == repr(b) if by_text else bool(a == b)

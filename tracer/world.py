@@ -1,0 +1,487 @@
+"""The world outside a trace. Reading it adds guards; writing it adds effects, and an overlay."""
+
+from __future__ import annotations
+
+import collections
+import reprlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stillframe.runtime.array import Array
+from stillframe.runtime.modes import Untraceable
+from stillframe.tracer.script import Script, is_plain_name, tuple_of
+from stillframe.tracer.values import (
+    CONTAINERS,
+    MISSING,
+    SCALARS,
+    SINGLETONS,
+    Ref,
+    builtin_base,
+    is_named,
+    is_self_contained,
+    same_constant,
+    unsupported,
+)
+
+
+class History:
+    """The numbers that earlier translations saw. One is constant until it is seen to change."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, Any] = {}
+        self._changed: set[str] = set()
+
+    def varies(self, label: str, value: Any) -> bool:
+        first = self._first.setdefault(label, value)
+        if type(first) is not type(value):
+            self._first[label] = value
+        elif not same_constant(first, value):
+            self._changed.add(label)
+        return label in self._changed
+
+
+@dataclass(eq=False)
+class Outside:
+    """What a trace knows of an object that existed before it."""
+
+    ref: Ref
+    fields: dict[str, Any] = field(default_factory=dict)  # overlay; MISSING where deleted
+    contents: Any = None  # a container's private copy, once the trace has needed all of it
+    pending: list[tuple[Any, Any]] = field(default_factory=list)  # writes not yet in `contents`
+    items: dict[Any, Any] = field(default_factory=dict)  # a dict's pending writes, by key
+    owner: Any = None  # the instance, if this is its `__dict__`
+    distinct: bool = False  # the trace relies on this being no other object that it has seen
+
+
+class Effect(NamedTuple):
+    template: str  # a statement, with {} for each value
+    values: tuple[Any, ...]
+
+
+class Birth(NamedTuple):
+    object: Any  # kept alive, so that its id stays its own
+    step: int
+    clock: int
+
+
+class World:
+    def __init__(self, script: Script, history: History) -> None:
+        self.script, self.history = script, history
+        self.outside: dict[int, Outside] = {}
+        self.born: dict[int, Birth] = {}
+        self.effects: list[Effect] = []
+        self.overwritable: dict[int, dict[Any, int]] = {}  # effects that a later write replaces
+        self.step = 0  # counts the instructions that a break could stop at
+        self.clock = 0  # counts all of them
+        self.arms: list[Arm] = []
+
+    def array_input(self, ref: Ref) -> Array | None:
+        """The traced array for a Ref, if its value is an array of a kind that we trace."""
+        raise NotImplementedError
+
+    # Reading
+
+    def read(self, value: Any, expression: str, label: str, lazy: bool = False) -> Ref:
+        """A lazy read is one that earlier guards have shown cannot fail."""
+        if lazy:
+            return Ref(value, expression, label, self.script)
+        return Ref(value, self.script.read(expression, label), label, None)
+
+    def use(self, value: Any) -> Any:
+        """Guard on a Ref enough to work with it. Only a free number or string stays a Ref."""
+        if type(value) is not Ref:
+            return value
+        if value.used is MISSING:
+            value.used = self._open(value)
+        return value.used
+
+    def _open(self, ref: Ref) -> Any:
+        value, kind, script = ref.value, type(ref.value), self.script
+        if kind in SCALARS and kind not in (bool, np.bool_):
+            if ref.free or issubclass(kind, np.generic) or self.history.varies(ref.label, value):
+                self.require_type(ref)
+                return ref
+            return self.pin(ref)
+        if is_self_contained(value):
+            return self.pin(ref)
+        if kind is tuple or kind is slice:
+            return self._open_immutable(ref)
+        if is_named(value):
+            known = script.identity(value)
+            alive = "" if known[0] == "c" else " is not None"  # a dead weak reference gives None
+            script.require(f"{ref.expr} is {known}{alive}", f"{ref.label} is {_show(value)}")
+            return self.adopt(value, ref.label)
+        known_before = self.outside.get(id(value))
+        if known_before is not None:
+            first = known_before.ref
+            if ref.expr != first.expr:
+                script.require(f"{ref.expr} is {first.expr}", f"{ref.label} is {first.label}")
+            return first.used
+        self.require_type(ref)
+        array = self.array_input(ref)
+        self.outside[id(value)] = entry = Outside(ref)
+        if array is not None:
+            self.outside[id(array)] = entry
+        return value if array is None else array
+
+    def _open_immutable(self, ref: Ref) -> Any:
+        """These are copied at once. The original may also be a constant in the traced code."""
+        self.require_type(ref)
+        if type(ref.value) is slice:
+            parts = ((getattr(ref.value, name), f".{name}") for name in ("start", "stop", "step"))
+            return slice(*(self.read(v, ref.expr + dot, ref.label + dot, True) for v, dot in parts))
+        entry = Outside(ref)
+        entry.contents = self._copy(entry, tuple)
+        if entry.contents:
+            self.outside[id(entry.contents)] = entry
+        return entry.contents
+
+    def require_type(self, ref: Ref) -> type:
+        kind = type(ref.value)
+        if not ref.trusted:
+            meaning = f"{ref.label} is a {kind.__name__}"
+            self.script.require(f"type({ref.expr}) is {self.script.identity(kind)}", meaning)
+        return kind
+
+    def pin(self, value: Any) -> Any:
+        """The real value of a free number or string, which the translation is then limited to."""
+        if type(value) is not Ref:
+            return value
+        real, expr, script = value.value, value.expr, self.script
+        known, kind = script.constant(real), type(real)
+        if kind in SINGLETONS or kind is bool:
+            condition = f"{expr} is {known}"
+        elif kind in (int, str):
+            condition = f"type({expr}) is {kind.__name__} and {expr} == {known}"
+        else:
+            condition = f"{expr} is {known} or {script.constant(same_constant)}({expr}, {known})"
+        script.require(condition, f"{value.label} == {_show(real)}")
+        value.used = real
+        return real
+
+    def adopt(self, value: Any, label: str) -> Any:
+        """Take an object from outside as a constant of the translation."""
+        if id(value) not in self.outside:
+            ref = Ref(value, self.script.identity(value), label, None)
+            ref.used = value
+            self.outside[id(value)] = Outside(ref)
+        return value
+
+    def adopt_globals(self, scope: dict[str, Any]) -> dict[str, Any]:
+        self.adopt(scope, str(scope.get("__name__", "globals()")))
+        return scope
+
+    def entry(self, value: Any) -> Outside | None:
+        """None for what the traced code made. A class is from outside unless we saw it made."""
+        if id(value) not in self.outside and isinstance(value, type) and id(value) not in self.born:
+            self.adopt(value, value.__qualname__)
+        return self.outside.get(id(value))
+
+    def made(self, value: Any) -> Any:
+        if id(value) not in self.born:
+            self.born[id(value)] = Birth(value, self.step, self.clock)
+        return value
+
+    # Fields: slots, cell contents, and the attributes of builtin objects
+
+    def field(self, instance: Any, name: str, trusted: bool = False) -> Any:
+        """Its value, or MISSING."""
+        for arm in reversed(self.arms):
+            if (id(instance), name, False) in arm.writes:
+                return arm.writes[id(instance), name, False][1]
+        entry = self.entry(instance)
+        if entry is None:
+            return read_field(instance, name)
+        if name not in entry.fields:
+            ref, value = entry.ref, read_field(instance, name)
+            general = f"{self.script.constant(read_field)}({ref.expr}, {name!a})"
+            label = ref.label if name == "cell_contents" else f"{ref.label}.{name}"
+            if value is MISSING:
+                self.script.require(f"{general} is {self.script.constant(MISSING)}", f"{label} is unset")
+                return MISSING
+            direct = is_plain_name(name) and _has_plain_attributes(type(instance))
+            entry.fields[name] = self.read(value, f"{ref.expr}.{name}" if direct else general, label)
+            entry.fields[name].trusted = trusted
+        return entry.fields[name]
+
+    def set_field(self, instance: Any, name: str, value: Any) -> None:
+        """MISSING deletes it."""
+        if self._held_by_arm(instance, name, False, value):
+            return
+        entry = self.entry(instance)
+        base = builtin_base(type(instance))
+        change = base.__delattr__ if value is MISSING else base.__setattr__
+        arguments = (instance, name) if value is MISSING else (instance, name, value)
+        if entry is None:
+            change(*arguments)
+            return
+        entry.fields[name] = value
+        if value is not MISSING and is_plain_name(name) and _has_plain_attributes(type(instance)):
+            self.log(instance, f"{{}}.{name} = {{}}", instance, value, replaces=name)
+        else:
+            self.log_call(change, *arguments)
+
+    def instance_dict(self, instance: Any) -> dict[str, Any] | None:
+        if not type(instance).__dictoffset__:
+            return None
+        real: dict[str, Any] = object.__getattribute__(instance, "__dict__")
+        entry = self.entry(instance)
+        if entry is None:
+            self.born.setdefault(id(real), self.born.get(id(instance), Birth(real, 0, 0)))
+            return real
+        known = self.outside.get(id(real))
+        if known is None or known.owner is not instance:
+            ref = self.read(real, f"{entry.ref.expr}.__dict__", entry.ref.label, lazy=True)
+            ref.trusted = True
+            if known is None:  # registering must not force the read
+                ref.used, self.outside[id(real)] = real, Outside(ref, owner=instance)
+            else:
+                self.use(ref)
+        return real
+
+    # Dicts, one key at a time
+
+    def item(self, mapping: Any, key: Any, expression: str | None = None) -> Any:
+        """The value for a key from `key()`, or a free one; MISSING if there is none."""
+        for arm in reversed(self.arms):
+            if (id(mapping), self.pin(key), True) in arm.writes:
+                return arm.writes[id(mapping), self.pin(key), True][1]
+        entry = self.entry(mapping)
+        if entry is None or entry.contents is not None:
+            return dict.get(mapping if entry is None else entry.contents, self.pin(key), MISSING)
+        if entry.pending:
+            key = self.pin(key)
+            if any(type(written) is Ref for written in entry.items):
+                entry.items = {self.pin(written): value for written, value in entry.pending}
+            if key in entry.items:
+                return entry.items[key]
+        return self._original_item(entry, key, expression)
+
+    def _original_item(self, entry: Outside, key: Any, expression: str | None = None) -> Any:
+        mapping, found = entry.ref.value, self._outside_key(key)
+        if found is None:
+            return MISSING
+        real, text = found
+        value, exact = dict.get(mapping, real, MISSING), type(mapping) is dict
+        label = f"{entry.ref.label}[{key.label if type(key) is Ref else _show(real)}]"
+        if entry.owner is not None or dict.get(mapping, "__name__") is entry.ref.label:
+            label = f"{entry.ref.label}.{real}"
+        if value is MISSING or not exact:
+            test = f"{text} in {entry.ref.expr}" if exact else f"dict.__contains__({entry.ref.expr}, {text})"
+            absent = value is MISSING
+            self.script.require(f"not {test}" if absent else test, f"{label} is {'absent' if absent else 'present'}")
+            if absent:
+                return MISSING
+        direct = f"{{}}[{{}}]" if exact else "dict.get({}, {})"
+        return self.read(value, expression or direct.format(entry.ref.expr, text), label)
+
+    def _outside_key(self, key: Any) -> tuple[Any, str] | None:
+        """A key's real value and expression; None if it is new, so that no old dict has it."""
+        if type(key) is Ref:
+            return key.value, key.expr
+        if is_self_contained(key):
+            return key, self.script.constant(key)
+        if type(key) is frozenset:
+            raise unsupported("a frozenset of objects as a key")
+        if isinstance(key, tuple):
+            parts = [self._outside_key(part) for part in key]
+            found = [part for part in parts if part is not None]
+            whole = tuple(real for real, _ in found), tuple_of([text for _, text in found])
+            return whole if len(found) == len(parts) else None
+        entry = self.entry(key)
+        if entry is None and is_named(key):
+            return key, self.script.constant(key)
+        return entry and (entry.ref.value, entry.ref.expr)
+
+    def set_item(self, mapping: Any, key: Any, value: Any) -> None:
+        """MISSING deletes it."""
+        if self._held_by_arm(mapping, key, True, value):
+            return
+        entry = self.entry(mapping)
+        if entry is None or entry.contents is not None:
+            _store(mapping if entry is None else entry.contents, self.pin(key), value)
+        else:
+            entry.pending.append((key, value))
+            entry.items[key] = value
+        if entry is None:
+            return
+        base, owner = builtin_base(type(mapping)), entry.owner
+        if value is MISSING:
+            self.log_call(base.__delitem__, mapping, key)
+        elif owner is not None and type(key) is str and is_plain_name(key) and stores_plainly(owner, key):
+            self.log(mapping, f"{{}}.{key} = {{}}", owner, value, replaces=key)
+        elif type(mapping) is base:
+            self.log(mapping, "{}[{}] = {}", mapping, key, value, replaces=key)
+        else:
+            self.log_call(base.__setitem__, mapping, key, value)
+
+    # Whole containers
+
+    def contents(self, container: Any) -> Any:
+        """A real container of the tracer's values. Changes to it must be logged."""
+        if any(id(container) == written for arm in self.arms for written, _, _ in arm.writes):
+            raise Untraceable("branch-effect", "an arm writes to a dict and then reads all of it")
+        entry = self.entry(container)
+        if entry is None:
+            return container
+        if entry.contents is None:
+            entry.contents = self._copy(entry, builtin_base(type(container)))
+            for key, value in entry.pending:
+                if isinstance(container, dict):
+                    _store(entry.contents, self.pin(key), value)
+                else:
+                    entry.contents.append(value)
+            if type(entry.contents) is not tuple:
+                self.outside[id(entry.contents)] = entry
+        return entry.contents
+
+    def _copy(self, entry: Outside, base: Any) -> Any:
+        ref, real = entry.ref, entry.ref.value
+        if base not in CONTAINERS:
+            raise unsupported(f"looking inside a {base.__name__} from outside")
+        if type(real) is dict and not real:
+            self.script.require(f"not {ref.expr}", f"{ref.label} is empty")
+            return {}
+        listed = ref
+        if type(real) not in (list, tuple):
+            text = f"tuple({self.script.constant(base.__iter__)}({ref.expr}))"
+            listed = self.read(tuple(base.__iter__(real)), text, f"list({ref.label})")
+        count = len(listed.value)
+        if not ref.trusted or base is not tuple:
+            self.script.require(f"len({listed.expr}) == {count}", f"len({ref.label}) == {count}")
+        name = listed.label if issubclass(base, dict | set | frozenset) else ref.label
+        items = [
+            self.read(item, f"{listed.expr}[{at}]", f"{name}[{at}]", lazy=True)
+            for at, item in enumerate(listed.value)
+        ]
+        for item in items:
+            item.free = ref.free
+        if issubclass(base, dict):
+            pairs = [(key, self._original_item(entry, key)) for key in map(self.key, items)]
+            if base is collections.defaultdict:
+                return base(self.use(self.field(real, "default_factory")), pairs)
+            return base(pairs)
+        if base is collections.deque:
+            return base(items, self.pin(self.field(real, "maxlen")))
+        if base in (list, tuple):
+            return base(items)
+        entry.items = dict.fromkeys(map(self.key, items))  # a copy of a set may be in another order
+        return base(entry.items)
+
+    def key(self, value: Any) -> Any:
+        """A real object that hashes and compares as the value would."""
+        value = self.pin(self.use(value))
+        kind = type(value)
+        if is_self_contained(value) or is_named(value):
+            return value
+        if kind.__hash__ is tuple.__hash__ or kind is frozenset:
+            parts: Iterable[Any] = map(self.key, self.contents(value))
+            return builtin_base(kind).__new__(kind, parts)
+        is_tensor = isinstance(value, Array) and hasattr(value, "requires_grad")
+        by_identity = kind.__hash__ is object.__hash__ and kind.__eq__ is object.__eq__
+        if not (by_identity or (is_tensor and not value._storage.twins)):
+            raise unsupported(f"hashing a {kind.__name__}")
+        entry = self.entry(value)
+        if entry is not None:
+            entry.distinct = True
+        return value
+
+    # Effects
+
+    def changing(self, target: Any) -> None:
+        """An object is about to change in a way that an arm of a branch cannot undo."""
+        if self.arms and self._predates_arm(target):
+            raise Untraceable(
+                "branch-effect",
+                f"an arm of the branch changes a {type(target).__name__}",
+                "compute a value in the arms, and store it after the branch",
+            )
+
+    def log(self, target: Any, template: str, *values: Any, replaces: Any = MISSING) -> None:
+        self.outside[id(target)].distinct = True
+        earlier = self.overwritable.setdefault(id(target), {})
+        if replaces is MISSING or type(replaces) is Ref:
+            earlier.clear()
+        elif replaces in earlier:
+            self.effects[earlier[replaces]] = Effect(template, values)
+            return
+        else:
+            earlier[replaces] = len(self.effects)
+        self.effects.append(Effect(template, values))
+
+    def log_call(self, method: Any, target: Any, /, *args: Any, **kwargs: Any) -> None:
+        arguments = ["{}"] * (1 + len(args)) + ["**{}"] * bool(kwargs)
+        template = f"{self.script.constant(method)}({', '.join(arguments)})"
+        self.log(target, template, target, *args, *[kwargs][: bool(kwargs)])
+
+    def _predates_arm(self, target: Any) -> bool:
+        birth = self.born.get(id(target))
+        return birth is None or birth.clock <= self.arms[-1].clock or id(target) in self.outside
+
+    def _held_by_arm(self, target: Any, key: Any, is_item: bool, value: Any) -> bool:
+        if not self.arms or not self._predates_arm(target):
+            return False
+        self.arms[-1].writes[id(target), self.pin(key), is_item] = target, value
+        return True
+
+    def require_distinct(self) -> None:
+        """What was written, or used as a key, must not turn out to be another object we have seen."""
+        groups: dict[type, dict[str, bool]] = collections.defaultdict(dict)
+        for entry in dict.fromkeys(self.outside.values()):
+            named = entry if entry.owner is None else self.outside[id(entry.owner)]
+            if not is_named(named.ref.value) and type(named.ref.value) is not tuple:
+                group = groups[type(named.ref.value)]
+                group[named.ref.expr] = entry.distinct or group.get(named.ref.expr, False)
+        for kind, group in groups.items():
+            meaning = f"the {kind.__name__} objects in use are different ones"
+            if len(group) > 1 and any(group.values()):
+                self.script.require(all_different(list(group)), meaning)
+
+
+class Arm(NamedTuple):
+    """An arm of a captured branch that is being traced. Its writes wait here for the other's."""
+
+    site: tuple[int, int]
+    clock: int
+    writes: dict[tuple[int, Any, bool], tuple[Any, Any]]  # (id, key, is_item): (target, value)
+
+
+def all_different(expressions: list[str]) -> str:
+    if len(expressions) == 2:
+        return " is not ".join(expressions)
+    return f"len({{{', '.join(f'id({each})' for each in expressions)}}}) == {len(expressions)}"
+
+
+def read_field(instance: Any, name: str) -> Any:
+    try:
+        return builtin_base(type(instance)).__getattribute__(instance, name)
+    except (AttributeError, ValueError):  # an empty cell raises ValueError
+        return MISSING
+
+
+def _has_plain_attributes(kind: type) -> bool:
+    base = builtin_base(kind)
+    return kind.__getattribute__ is base.__getattribute__ and kind.__setattr__ is base.__setattr__
+
+
+def stores_plainly(instance: Any, name: str, reading: bool = False) -> bool:
+    """Whether `instance.name` means the entry in its `__dict__`."""
+    shadowed = any(hasattr(type(vars(base).get(name)), "__set__") for base in type(instance).__mro__)
+    return not shadowed and (reading or _has_plain_attributes(type(instance)))
+
+
+def _store(mapping: Any, key: Any, value: Any) -> None:
+    base = builtin_base(type(mapping))
+    if value is MISSING:
+        base.__delitem__(mapping, key)
+    else:
+        base.__setitem__(mapping, key, value)
+
+
+def _show(value: Any) -> str:
+    if is_self_contained(value):
+        return reprlib.repr(value)
+    return getattr(value, "__name__", None) if is_named(value) and hasattr(value, "__name__") else f"<{type(value).__name__}>"
