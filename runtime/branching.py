@@ -83,7 +83,9 @@ class Fork:
             results = [pair[arm] for pair in pairs]
             self._check_unshared(results)
             nodes.append([x._value() for x in results] + [storage.data for storage in storages])
-            edges.append([x._tape_edge() if isinstance(x, Tensor) else None for x in results + roots])
+            edges.append(
+                [x._tape_edge() if isinstance(x, Tensor) else None for x in results + roots]
+            )
             self.before.install()
         aliases = [
             (position, arm, flag, other)
@@ -156,7 +158,12 @@ class _BranchStep(Step):
     """The gradient of a branch is a branch, which computes again what its arm saved."""
 
     def __init__(self, fork: Fork, arms: list[list[Edge | None]]) -> None:
-        self.predicate, self.flags, self.start, self.arms = fork.predicate, fork.flags, fork.start, arms
+        self.predicate, self.flags, self.start, self.arms = (
+            fork.predicate,
+            fork.flags,
+            fork.start,
+            arms,
+        )
         outer: dict[object, Edge] = {}
         pending, seen = [edge for arm in arms for edge in arm if edge is not None], set()
         while pending:

@@ -90,7 +90,12 @@ class NDArrayLike(Array):
     var, std = reductions.var, reductions.std
     argmax, argmin, argsort = map(_delegated, (np.argmax, np.argmin, np.argsort))
     cumsum, cumprod, repeat, trace = map(_delegated, (np.cumsum, np.cumprod, np.repeat, np.trace))
-    ravel, flatten, squeeze, swapaxes = shapes.ravel, shapes.flatten, shapes.squeeze, shapes.swapaxes
+    ravel, flatten, squeeze, swapaxes = (
+        shapes.ravel,
+        shapes.flatten,
+        shapes.squeeze,
+        shapes.swapaxes,
+    )
     astype, clip, round = elementwise.astype, elementwise.clip, elementwise.round_
     dot, take, nonzero = products.dot, indexing.take, indexing.nonzero
     T, mT = property(shapes.transpose), property(shapes.matrix_transpose)

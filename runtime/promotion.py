@@ -80,7 +80,9 @@ def as_array(value: Any, like: Array | None = None, dtype: Any = None) -> Any:
     """`np.asarray` for the class of `like`."""
     like = leader(value) if like is None else like
     if type(value) in _PYTHON_KINDS:
-        return _number(value, like, result_dtype(like, [value]) if dtype is None else np.dtype(dtype))
+        return _number(
+            value, like, result_dtype(like, [value]) if dtype is None else np.dtype(dtype)
+        )
     if isinstance(value, Array) or devices.is_array(value):
         array = like._adopt(value)
     elif isinstance(value, np.generic):

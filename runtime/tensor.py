@@ -175,7 +175,9 @@ class Tensor(NDArrayLike):
         edges = [root._tape_edge(), value._tape_edge()] if grad_mode.get() else [None, None]
         if self.dtype.kind not in "fc" or all(edge is None for edge in edges):
             if self._untracked_view and grad_mode.get():
-                raise RuntimeError("a view made under no_grad() can be written only under no_grad()")
+                raise RuntimeError(
+                    "a view made under no_grad() can be written only under no_grad()"
+                )
             super()._write(value)
             return
         if root._leaf or self._untracked_view:
@@ -280,7 +282,9 @@ class Tensor(NDArrayLike):
 
     def __reduce__(self) -> Any:
         if self.grad_fn is not None:
-            raise RuntimeError("only a leaf can be copied or pickled with its gradient; detach() it")
+            raise RuntimeError(
+                "only a leaf can be copied or pickled with its gradient; detach() it"
+            )
         return _rebuild, (type(self), self._data.copy()), {"_leaf": self._leaf, "_grad": self._grad}
 
     def __format__(self, spec: str) -> str:
@@ -290,7 +294,9 @@ class Tensor(NDArrayLike):
         if self._traced:
             return f"{type(self).__name__}({self._data.type})"
         name = type(self).__name__
-        body = np.array2string(devices.move(self._data, devices.CPU), separator=", ", prefix=name + "(")
+        body = np.array2string(
+            devices.move(self._data, devices.CPU), separator=", ", prefix=name + "("
+        )
         device = "" if self.device == devices.CPU else f", device={self.device!r}"
         tracked = ", requires_grad=True" if self.requires_grad else ""
         return f"{name}({body}, dtype={self.dtype}{device}{tracked})"

@@ -57,7 +57,8 @@ def _compiled_layer(layer: Layer, options: Options) -> Layer:
     """A second face of the layer: the same attributes, in a subclass that is called compiled."""
     kind = type(layer)
     members = {
-        name: compiled(getattr(kind, name), options, owner=layer) for name in ("__call__", "forward")
+        name: compiled(getattr(kind, name), options, owner=layer)
+        for name in ("__call__", "forward")
     }
     members |= {
         "__module__": kind.__module__,

@@ -42,7 +42,12 @@ def _describe(function: Any) -> tuple[tuple[str, int, str, None], str]:
     code = getattr(target, "__code__", None)
     name = getattr(target, "__name__", "function")
     package = str(getattr(function, "__module__", "")).partition(".")[0]
-    return (code.co_filename, code.co_firstlineno, name, None) if code else ("<builtin>", 0, name, None), package
+    return (code.co_filename, code.co_firstlineno, name, None) if code else (
+        "<builtin>",
+        0,
+        name,
+        None,
+    ), package
 
 
 _cache = TranslationCache()
@@ -85,13 +90,19 @@ def compiled(function: Callable[..., Any], options: Options, owner: object = Non
         owner = getattr(function, "__func__", function) if inspect.ismethod(function) else function
     if not type(owner).__weakrefoffset__:
         owner = _Eager()  # any object that only this wrapper holds
-    bound: tuple[Any, Any] = _Eager, _Eager  # the cache that was active last time, and the site there
+    bound: tuple[Any, Any] = (
+        _Eager,
+        _Eager,
+    )  # the cache that was active last time, and the site there
 
     def rebind() -> Any:
         nonlocal bound
         cache = _active
         usable = cache is not None and _is_supported()
-        bound = cache, cache.compilation(owner, function, options).entry if cache and usable else _Eager
+        bound = (
+            cache,
+            cache.compilation(owner, function, options).entry if cache and usable else _Eager,
+        )
         return bound[1]
 
     def run_compiled(*args: Any, **kwargs: Any) -> Any:
@@ -118,6 +129,8 @@ def _is_supported() -> bool:
     if not _has_warned:
         _has_warned = True
         newest = ".".join(map(str, decoder.NEWEST))
-        message = f"stillframe reads the bytecode of CPython up to {newest}; functions run uncompiled"
+        message = (
+            f"stillframe reads the bytecode of CPython up to {newest}; functions run uncompiled"
+        )
         warnings.warn(message, RuntimeWarning, stacklevel=4)
     return False

@@ -64,7 +64,9 @@ class Inputs(Recording):
         if any_device:
             on_cpu = f"type({data}) is {script.constant(np.ndarray)}"
             elsewhere = f"{script.constant(devices.device_of)}({data}) == {device!r}"
-            script.require(on_cpu if device == devices.CPU else elsewhere, f"{label} is on {device}")
+            script.require(
+                on_cpu if device == devices.CPU else elsewhere, f"{label} is on {device}"
+            )
         self.use_device(device)
         dtype = script.constant(real.dtype)
         same_dtype = f"{data}.dtype is {dtype} or {data}.dtype == {dtype}"
@@ -74,7 +76,9 @@ class Inputs(Recording):
         if real.flags.c_contiguous:
             script.require(f"{data}.flags.c_contiguous", f"{label} is row-major")
         else:
-            strides = self._sizes(real.strides, f"{data}.strides", f"{label}.strides", real.itemsize)
+            strides = self._sizes(
+                real.strides, f"{data}.strides", f"{label}.strides", real.itemsize
+            )
         return Node(parameter, type=ArrayType(real.dtype, shape), strides=strides)
 
     def _sizes(self, actual: Sequence[int], expression: str, label: str, unit: int) -> Shape:
@@ -92,7 +96,9 @@ class Inputs(Recording):
             else:
                 sizes.append(size)
         expected = tuple_of([str(size * unit) for size in sizes])
-        script.require(f"{expression} == {expected}", f"{label} == {tuple(s * unit for s in sizes)}")
+        script.require(
+            f"{expression} == {expected}", f"{label} == {tuple(s * unit for s in sizes)}"
+        )
         return tuple(sizes)
 
     def _mirror_tape(self, tensor: Tensor, ref: Ref) -> None:
@@ -105,21 +111,33 @@ class Inputs(Recording):
             condition = f"{expr}.requires_grad and not {expr}._leaf"
         else:
             condition = f"not {expr}.requires_grad"
-        kind = "is a leaf" if real._leaf else "has a grad_fn" if real.requires_grad else "has no gradient"
+        kind = (
+            "is a leaf"
+            if real._leaf
+            else "has a grad_fn"
+            if real.requires_grad
+            else "has no gradient"
+        )
         self.script.require(condition, f"{ref.label} {kind}")
 
     # Free numbers
 
     def size_of(self, ref: Ref) -> Symbolic:
         if ref.size is None:
-            name = ref.expr if type(ref.value) is int else self.script.read(f"int({ref.expr})", ref.label)
+            name = (
+                ref.expr
+                if type(ref.value) is int
+                else self.script.read(f"int({ref.expr})", ref.label)
+            )
             ref.size = Symbolic.of(Symbol(name, int(ref.value), self.script.assumptions))
         return ref.size
 
     def number(self, ref: Ref) -> Node:
         expression = f"{self.script.constant(np.array)}({ref.expr})"
         if expression not in self.numbers:
-            self.numbers[expression] = Node(parameter, type=ArrayType(np.array(ref.value).dtype, ()))
+            self.numbers[expression] = Node(
+                parameter, type=ArrayType(np.array(ref.value).dtype, ())
+            )
         return self.numbers[expression]
 
     def scalar(self, ref: Ref) -> PlainScalar:
@@ -143,7 +161,9 @@ class Inputs(Recording):
         if is_tensor and not array._leaf:
             check += f" and not {ref.expr}._untracked_view"
             fine = fine and not ref.value._untracked_view
-        self.script.require(check if fine else f"not ({check})", f"{ref.label} is{'' if fine else ' not'} writeable")
+        self.script.require(
+            check if fine else f"not ({check})", f"{ref.label} is{'' if fine else ' not'} writeable"
+        )
         if not fine:
             raise Untraceable("error", f"{ref.label} cannot be written by a graph")
 
@@ -157,7 +177,9 @@ class Inputs(Recording):
 
     def read_grad(self, tensor: Any) -> Any:
         ref = self.world.outside[id(tensor)].ref
-        grad = self.world.use(self.world.read(ref.value._grad, f"{ref.expr}._grad", f"{ref.label}.grad"))
+        grad = self.world.use(
+            self.world.read(ref.value._grad, f"{ref.expr}._grad", f"{ref.label}.grad")
+        )
         if grad is not None and not getattr(grad, "_traced", False):
             raise unsupported(f"a gradient of type {type(grad).__name__}")
         return grad

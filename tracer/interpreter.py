@@ -91,7 +91,9 @@ class Tracer(World):
             return _BY_IDENTITY[id(function)][1](self, *args, **kwargs)
         except TypeError as error:
             if error.__traceback__ is not None and error.__traceback__.tb_next is None:
-                raise would_raise(f"these arguments of {function.__name__}() are not traced") from None
+                raise would_raise(
+                    f"these arguments of {function.__name__}() are not traced"
+                ) from None
             raise
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,9 @@ _Result = TypeVar("_Result")
 TRANSPARENT_CODES: list[CodeType] = []  # of wrappers that mean the same as their `__wrapped__`
 
 
-def capture_control_flow(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+def capture_control_flow(
+    function: Callable[_Parameters, _Result],
+) -> Callable[_Parameters, _Result]:
     """Keep branches on array values in the graph, here and in everything that this calls."""
 
     def capturing(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
@@ -29,7 +31,9 @@ def not_to_static(function: Callable[_Parameters, _Result]) -> Callable[_Paramet
     return like(function, eager)
 
 
-def like(original: object, wrapper: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+def like(
+    original: object, wrapper: Callable[_Parameters, _Result]
+) -> Callable[_Parameters, _Result]:
     """`functools.wraps`, which for a callable object would also copy all of its attributes."""
     if not callable(original):
         raise TypeError(f"expected a function, a method or a Layer, not {type(original).__name__}")
@@ -37,4 +41,6 @@ def like(original: object, wrapper: Callable[_Parameters, _Result]) -> Callable[
     return functools.update_wrapper(wrapper, original, updated=updated)
 
 
-CAPTURING_CODE, EAGER_CODE = (mark(print).__code__ for mark in (capture_control_flow, not_to_static))
+CAPTURING_CODE, EAGER_CODE = (
+    mark(print).__code__ for mark in (capture_control_flow, not_to_static)
+)

@@ -84,7 +84,9 @@ class Outputs:
         self.t.script.require(condition, f"{ref.label} is{' not' * (not is_view)} a view")
         if is_view:
             cause = f"a gradient must flow through a write to {ref.label}, which is a view"
-            raise Untraceable("view-gradient", cause, "pass the whole tensor, and slice it inside", 0)
+            raise Untraceable(
+                "view-gradient", cause, "pass the whole tensor, and slice it inside", 0
+            )
 
     def _graph(self) -> Graph:
         writes = {each.node: each.array._value() for each in self.written}
@@ -108,7 +110,8 @@ class Outputs:
         self._alone = {
             id(arrays[0])
             for storage, arrays in sharing.items()
-            if len(arrays) == 1 and not (storage.is_input or storage.same_as or storage in self._roots)
+            if len(arrays) == 1
+            and not (storage.is_input or storage.same_as or storage in self._roots)
         }
         # Those that show a whole storage go first, and the others become views of them.
         for array, _ in sorted(self._arrays.values(), key=lambda each: len(each[0]._path)):
@@ -202,11 +205,15 @@ class Outputs:
         ]
         sizes = [symbol.name for symbol in backward.symbols]
         parts = ", ".join(map(tuple_of, (edges, saved, sizes)))
-        self.after.append(f"step = {self.constant(CompiledStep)}({self.constant(backward)}, {parts})")
+        self.after.append(
+            f"step = {self.constant(CompiledStep)}({self.constant(backward)}, {parts})"
+        )
         for position, (_, name) in enumerate(self._on_tape):
             failing = backward.failures.get(position)
             edge = f"{self.constant(Result)}(step, {position})"
-            self.after.append(f"{name}._edge = {self.constant(Result(failing, 0)) if failing else edge}")
+            self.after.append(
+                f"{name}._edge = {self.constant(Result(failing, 0)) if failing else edge}"
+            )
 
     def _early(self, expression: str) -> str:
         self.before.append(f"e{len(self.before)} = {expression}")

@@ -29,7 +29,9 @@ from stillframe.tracer.world import read_field
 
 _POSITIONED = {type(iter(s)) for s in ([], (), "", "é", b"", range(0))} | {type(reversed([]))}
 _FUNCTION_PARTS = "__defaults__ __kwdefaults__ __name__ __qualname__ __doc__ __module__".split()
-_FUNCTION_PARTS.append("__annotate__" if hasattr(make_function, "__annotate__") else "__annotations__")
+_FUNCTION_PARTS.append(
+    "__annotate__" if hasattr(make_function, "__annotate__") else "__annotations__"
+)
 
 
 class Rebuilder:
@@ -84,7 +86,9 @@ class Rebuilder:
         if kind is Super:
             return self._call(super, value.owner, value.instance)
         if kind is functools.partial:
-            return f"{self._call(kind, value.func, *value.args)[:-1]}, **{self(dict(value.keywords))})"
+            return (
+                f"{self._call(kind, value.func, *value.args)[:-1]}, **{self(dict(value.keywords))})"
+            )
         if kind in (operator.itemgetter, operator.attrgetter):
             return self.constant(value)
         if kind is types.FunctionType:
@@ -98,13 +102,20 @@ class Rebuilder:
                 )
             return expression
         base = builtin_base(kind)
-        if kind is Generator or base not in (object, types.SimpleNamespace, types.CellType, *CONTAINERS):
+        if kind is Generator or base not in (
+            object,
+            types.SimpleNamespace,
+            types.CellType,
+            *CONTAINERS,
+        ):
             raise self._cannot(value)
         if kind.__module__.startswith("stillframe.tracer") or self._is_attribute_dict(value):
             raise self._cannot(value)
         self._unfilled.append(lambda: self._fill(value, base))
         if base in (tuple, frozenset):
-            return f"{self.constant(base.__new__)}({self(kind)}, {self._tuple(base.__iter__(value))})"
+            return (
+                f"{self.constant(base.__new__)}({self(kind)}, {self._tuple(base.__iter__(value))})"
+            )
         return {list: "[]", dict: "{}"}.get(kind) or self._call(base.__new__, kind)
 
     def _is_attribute_dict(self, value: Any) -> bool:
@@ -143,7 +154,9 @@ class Rebuilder:
 
     def _function(self, function: types.FunctionType) -> str:
         def fill() -> None:
-            blank = types.FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+            blank = types.FunctionType(
+                function.__code__, function.__globals__, closure=function.__closure__
+            )
             for name in _FUNCTION_PARTS:
                 part = getattr(function, name)
                 if part is not getattr(blank, name) and (part or getattr(blank, name)):
@@ -159,4 +172,6 @@ class Rebuilder:
         birth = self.t.born.get(id(value))
         name = "generator" if type(value) is Generator else type(value).__name__
         cause = f"a {name} that is made here is still in use when the graph ends"
-        return Untraceable("escape", cause, "make it outside, or use it up", birth.step if birth else 0)
+        return Untraceable(
+            "escape", cause, "make it outside, or use it up", birth.step if birth else 0
+        )

@@ -77,7 +77,9 @@ def locate(frames: Sequence[Any], fallback: tuple[str, int, str, None]) -> tuple
     for frame in reversed(frames):
         package = str(frame.globals.get("__name__")).partition(".")[0]
         code, at = frame.program.code, frame.program.instructions[frame.pc].location
-        if package != "stillframe" and (package not in sys.stdlib_module_names or frame is frames[0]):
+        if package != "stillframe" and (
+            package not in sys.stdlib_module_names or frame is frames[0]
+        ):
             if at is None or at.lineno is None:
                 return code.co_filename, code.co_firstlineno, code.co_name, None
             end = at.end_col_offset if at.end_lineno == at.lineno else sys.maxsize

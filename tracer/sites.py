@@ -87,7 +87,9 @@ class Pause:
         """A handler sees a traceback that starts in its own frame."""
         entry, skipped = error.__traceback__, -1
         while entry is not None:
-            skipped += not entry.tb_frame.f_globals.get("__name__", "").startswith("stillframe.tracer")
+            skipped += not entry.tb_frame.f_globals.get("__name__", "").startswith(
+                "stillframe.tracer"
+            )
             if skipped == self._outer_frames:
                 error.__traceback__ = entry
                 break
@@ -134,7 +136,9 @@ class Site:
         if failures and not str(failures[-1]).startswith(_OTHER_ARM):
             records.retranslations.append(Retranslation(*self.where, failures[-1]))
             _log.info("%s", records.retranslations[-1])
-        body = translation.body or [f"return {script.constant(self.in_python)}({', '.join(script.parameters)})"]
+        body = translation.body or [
+            f"return {script.constant(self.in_python)}({', '.join(script.parameters)})"
+        ]
         counted = [f"{script.constant(records)}.hit_count += 1", *body]
         self.run = script.finish(self.where[2], counted, otherwise=self.run)
         self.scripts.append(script)
@@ -145,13 +149,19 @@ class Site:
 
     def _translate(self, values: tuple[Any, ...], script: Script) -> Translation:
         owner = self.owner
-        translator = Translator(self, values, script, owner.options.backend, owner.home, owner.report)
+        translator = Translator(
+            self, values, script, owner.options.backend, owner.home, owner.report
+        )
         try:
             return translator.translate(None if self.positions else owner.records.forced_break)
         except Exception as error:
             details = "".join(traceback.format_exception(error))
-            self._warn(InternalFaultWarning, f"stillframe failed, so this runs in Python:\n{details}")
-            return Translation(None, None, GraphBreak(*self.where, "internal-fault", repr(error), ""))
+            self._warn(
+                InternalFaultWarning, f"stillframe failed, so this runs in Python:\n{details}"
+            )
+            return Translation(
+                None, None, GraphBreak(*self.where, "internal-fault", repr(error), "")
+            )
 
     def _give_up(self, guard: str) -> None:
         reason = f"it was translated {MOST_TRANSLATIONS} times, and this keeps changing: {guard}"
@@ -190,4 +200,8 @@ class Site:
         return Jump((pause.returned, (*state, result))) if outer else result
 
 
-_OTHER_ARM = ("the last operation's result == ", "the last operation's result is the end", "the last operation's result is not the end")
+_OTHER_ARM = (
+    "the last operation's result == ",
+    "the last operation's result is the end",
+    "the last operation's result is not the end",
+)

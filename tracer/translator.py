@@ -78,13 +78,17 @@ class Translator:
                 return Translation(None)  # so that Python raises it, with its own traceback
             except (TooLarge, RecursionError) as error:
                 limit = str(error) if isinstance(error, TooLarge) else "its calls nest too deeply"
-                cause = self._record(Untraceable("too-large", f"the function is not traced: {limit}"))
+                cause = self._record(
+                    Untraceable("too-large", f"the function is not traced: {limit}")
+                )
                 return Translation(None, None, _in_python(cause))
             except Untraceable as problem:
                 cause = cause or self._record(problem)
                 step = t.step if problem.at is None else problem.at
                 if step == 0 or (stop is not None and step >= stop):
-                    return Translation(None, None, None if cause.kind == "error" else _in_python(cause))
+                    return Translation(
+                        None, None, None if cause.kind == "error" else _in_python(cause)
+                    )
                 stop = step
 
     def _record(self, problem: Untraceable) -> GraphBreak:
@@ -124,7 +128,11 @@ class Translator:
     def _trace(self, t: Tracer) -> Callable[[Rebuilder], list[str]]:
         positions = self.start.positions
         labels = [f"{p.program.code.co_name}.{name}" for p in positions for name in p.labels]
-        labels += ["the last operation's result"] if positions else [self.start.where[2], "args", "kwargs"]
+        labels += (
+            ["the last operation's result"]
+            if positions
+            else [self.start.where[2], "args", "kwargs"]
+        )
         refs = [Ref(*each, None) for each in zip(self.values, self.script.parameters, labels)]
         if positions:
             remaining = iter(refs)
@@ -147,7 +155,9 @@ class Translator:
 
     def _pause(self, t: Tracer, cause: GraphBreak) -> Callable[[Rebuilder], list[str]]:
         frame = t.frames[-1]
-        request = frame.copy().begin() if frame.instruction.kind in (Kind.APPLY, Kind.CALL) else None
+        request = (
+            frame.copy().begin() if frame.instruction.kind in (Kind.APPLY, Kind.CALL) else None
+        )
         if request is not None and not _reads_frame(t, request):
             frame.begin()
         elif t.step == 1 or cause.kind == "error":
@@ -170,7 +180,9 @@ class Translator:
                 failure = f"  return {constant(point.fail)}({tuple_of(state)}, error)"
                 lines = ["try:", f"  {lines[0]}", "except BaseException as error:", failure]
             if cause.kind == "error":  # it was no error, only not traced
-                lines.append(f"{constant(self.on_break)}({constant(replace(cause, kind='unsupported'))})")
+                lines.append(
+                    f"{constant(self.on_break)}({constant(replace(cause, kind='unsupported'))})"
+                )
             values = tuple_of([*state, "result"])
             return [*lines, f"return {constant(Jump)}(({constant(point.returned)}, {values}))"]
 
@@ -185,7 +197,9 @@ class Translator:
         written = [each.data for each in outputs.written]
         others = [each.data for each in inputs.arrays.values() if each.data not in set(written)]
         if written and len(inputs.arrays) > 1:
-            apart = script.read(f"{constant(disjoint)}({tuple_of(written)}, {tuple_of(others)})", "")
+            apart = script.read(
+                f"{constant(disjoint)}({tuple_of(written)}, {tuple_of(others)})", ""
+            )
             different = all_different([each.ref.expr for each in inputs.arrays.values()])
             script.require(f"{apart} or {different}", "the arrays in use are different ones")
             lines.append(f"if not {apart}: {in_python}")

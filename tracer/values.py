@@ -106,7 +106,16 @@ CONTAINERS = (
 )
 
 _SELF_CONTAINED = (range, np.dtype, np.finfo, np.iinfo, types.CodeType)
-_NAMED = (type, types.ModuleType, np.ufunc, type(np.sum), enum.Enum, types.UnionType, *DESCRIPTORS, *FIELDS)
+_NAMED = (
+    type,
+    types.ModuleType,
+    np.ufunc,
+    type(np.sum),
+    enum.Enum,
+    types.UnionType,
+    *DESCRIPTORS,
+    *FIELDS,
+)
 
 
 def is_self_contained(value: Any) -> bool:

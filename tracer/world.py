@@ -200,10 +200,14 @@ class World:
             general = f"{self.script.constant(read_field)}({ref.expr}, {name!a})"
             label = ref.label if name == "cell_contents" else f"{ref.label}.{name}"
             if value is MISSING:
-                self.script.require(f"{general} is {self.script.constant(MISSING)}", f"{label} is unset")
+                self.script.require(
+                    f"{general} is {self.script.constant(MISSING)}", f"{label} is unset"
+                )
                 return MISSING
             direct = is_plain_name(name) and _has_plain_attributes(type(instance))
-            entry.fields[name] = self.read(value, f"{ref.expr}.{name}" if direct else general, label)
+            entry.fields[name] = self.read(
+                value, f"{ref.expr}.{name}" if direct else general, label
+            )
             entry.fields[name].trusted = trusted
         return entry.fields[name]
 
@@ -270,9 +274,15 @@ class World:
         if entry.owner is not None or dict.get(mapping, "__name__") is entry.ref.label:
             label = f"{entry.ref.label}.{real}"
         if value is MISSING or not exact:
-            test = f"{text} in {entry.ref.expr}" if exact else f"dict.__contains__({entry.ref.expr}, {text})"
+            test = (
+                f"{text} in {entry.ref.expr}"
+                if exact
+                else f"dict.__contains__({entry.ref.expr}, {text})"
+            )
             absent = value is MISSING
-            self.script.require(f"not {test}" if absent else test, f"{label} is {'absent' if absent else 'present'}")
+            self.script.require(
+                f"not {test}" if absent else test, f"{label} is {'absent' if absent else 'present'}"
+            )
             if absent:
                 return MISSING
         direct = f"{{}}[{{}}]" if exact else "dict.get({}, {})"
@@ -311,7 +321,12 @@ class World:
         base, owner = builtin_base(type(mapping)), entry.owner
         if value is MISSING:
             self.log_call(base.__delitem__, mapping, key)
-        elif owner is not None and type(key) is str and is_plain_name(key) and stores_plainly(owner, key):
+        elif (
+            owner is not None
+            and type(key) is str
+            and is_plain_name(key)
+            and stores_plainly(owner, key)
+        ):
             self.log(mapping, f"{{}}.{key} = {{}}", owner, value, replaces=key)
         elif type(mapping) is base:
             self.log(mapping, "{}[{}] = {}", mapping, key, value, replaces=key)
@@ -469,7 +484,9 @@ def _has_plain_attributes(kind: type) -> bool:
 
 def stores_plainly(instance: Any, name: str, reading: bool = False) -> bool:
     """Whether `instance.name` means the entry in its `__dict__`."""
-    shadowed = any(hasattr(type(vars(base).get(name)), "__set__") for base in type(instance).__mro__)
+    shadowed = any(
+        hasattr(type(vars(base).get(name)), "__set__") for base in type(instance).__mro__
+    )
     return not shadowed and (reading or _has_plain_attributes(type(instance)))
 
 
@@ -484,4 +501,8 @@ def _store(mapping: Any, key: Any, value: Any) -> None:
 def _show(value: Any) -> str:
     if is_self_contained(value):
         return reprlib.repr(value)
-    return getattr(value, "__name__", None) if is_named(value) and hasattr(value, "__name__") else f"<{type(value).__name__}>"
+    return (
+        getattr(value, "__name__", None)
+        if is_named(value) and hasattr(value, "__name__")
+        else f"<{type(value).__name__}>"
+    )

@@ -38,7 +38,9 @@ def call(ufunc: np.ufunc, *args: Any, out: Any = None, where: Any = True, dtype:
         raise TypeError("where= needs out=, or the other elements would be uninitialised")
     # NumPy skips the masked elements, so they must neither warn nor fail.
     mask = as_mask(where, like)
-    values = [select(mask, v, as_array(0.5 if v.dtype.kind == "f" else 1, like, v.dtype)) for v in values]
+    values = [
+        select(mask, v, as_array(0.5 if v.dtype.kind == "f" else 1, like, v.dtype)) for v in values
+    ]
     return deliver(select(mask, checked_cast(like._apply(op, values, {}), out), out), out)
 
 

@@ -25,7 +25,9 @@ def _reduce(op: Reduction, a: Any, axis: Any, keepdims: bool, dtype: Any = None)
     result = wide._apply_in_layout(op, [wide], {"axes": axes})
     result = as_array(result, a, a.dtype)
     if not keepdims:
-        result = views.reshape(result, to=tuple(n for at, n in enumerate(a.shape) if at not in axes))
+        result = views.reshape(
+            result, to=tuple(n for at, n in enumerate(a.shape) if at not in axes)
+        )
     return result._as_result()
 
 

@@ -56,7 +56,9 @@ def flatten(a: Any) -> Any:
 @implements(np.transpose)
 def transpose(a: Any, axes: Any = None) -> Any:
     a = as_array(a)
-    return views.permute(a, to=tuple(range(a.ndim))[::-1] if axes is None else as_axes(axes, a.ndim))
+    return views.permute(
+        a, to=tuple(range(a.ndim))[::-1] if axes is None else as_axes(axes, a.ndim)
+    )
 
 
 @implements(np.matrix_transpose, np.linalg.matrix_transpose)

@@ -6,7 +6,14 @@ from typing import Any
 import numpy as np
 
 from stillframe.ir.ops.elementwise import BY_UFUNC
-from stillframe.runtime.functions import elementwise, indexing, library, products, reductions, shapes
+from stillframe.runtime.functions import (
+    elementwise,
+    indexing,
+    library,
+    products,
+    reductions,
+    shapes,
+)
 from stillframe.runtime.promotion import as_array, leader
 
 _REDUCTIONS: dict[np.ufunc, Callable[..., Any]] = {

@@ -209,13 +209,20 @@ class _Decoder:
             case "STORE_FAST":
                 return Instruction(Kind.STORE, _name(arg))
             case "DELETE_FAST":
-                return [Instruction(Kind.LOAD, arg), _shuffle(1, NULL), Instruction(Kind.STORE, arg)]
+                return [
+                    Instruction(Kind.LOAD, arg),
+                    _shuffle(1, NULL),
+                    Instruction(Kind.STORE, arg),
+                ]
             case "LOAD_FAST_LOAD_FAST" | "LOAD_FAST_BORROW_LOAD_FAST_BORROW":
                 return [Instruction(Kind.LOAD, _name(each)) for each in arg]
             case "STORE_FAST_STORE_FAST":
                 return [Instruction(Kind.STORE, _name(each)) for each in arg]
             case "STORE_FAST_LOAD_FAST":
-                return [Instruction(Kind.STORE, _name(arg[0])), Instruction(Kind.LOAD, _name(arg[1]))]
+                return [
+                    Instruction(Kind.STORE, _name(arg[0])),
+                    Instruction(Kind.LOAD, _name(arg[1])),
+                ]
             case "MAKE_CELL":
                 take, store = (Instruction(kind, _name(arg)) for kind in (Kind.TAKE, Kind.STORE))
                 return [take, _apply(do.new_cell, 1), store]
@@ -359,7 +366,9 @@ class _Decoder:
                 return _apply(do.special_method, 1, 0, method, gives=_CALLABLE)
             case "WITH_EXCEPT_START":
                 count = 4 if VERSION < (3, 14) else 5  # the exit method, then the handler's slots
-                details = _apply(do.exception_details, count, count - 1, gives=(*range(count), 0, RESULT))
+                details = _apply(
+                    do.exception_details, count, count - 1, gives=(*range(count), 0, RESULT)
+                )
                 return [details, Instruction(Kind.CALL, CallForm.UNPACKED, 2, gives=(RESULT,))]
         return None
 

@@ -139,7 +139,9 @@ class Frame:
         names = tuple(name for name in program.names if name in self.locals or name not in live)
         held = (self.locals.get(name) for name in names)
         values = [v if name in live or worth_keeping(v) else None for name, v in zip(names, held)]
-        layout = tuple(x if type(x) is Slot else Handling if type(x) is Handling else None for x in self.stack)
+        layout = tuple(
+            x if type(x) is Slot else Handling if type(x) is Handling else None for x in self.stack
+        )
         values += [x.error if type(x) is Handling else x for x in self.stack if type(x) is not Slot]
         return Position(program, self.globals, self.pc, names, layout, self.capturing), values
 
@@ -171,7 +173,9 @@ class Position:
             next(values) if slot is None else Handling(next(values)) if slot is Handling else slot
             for slot in self.layout
         ]
-        return Frame(self.program, self.globals, variables, stack, self.pc, capturing=self.capturing)
+        return Frame(
+            self.program, self.globals, variables, stack, self.pc, capturing=self.capturing
+        )
 
 
 def handled_error(frames: Sequence[Frame]) -> Any:

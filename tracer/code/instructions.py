@@ -13,7 +13,16 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 # Code that names one of these may look at any of its own variables.
-_INTROSPECTION = {"locals", "vars", "dir", "eval", "exec", "breakpoint", "_getframe", "currentframe"}
+_INTROSPECTION = {
+    "locals",
+    "vars",
+    "dir",
+    "eval",
+    "exec",
+    "breakpoint",
+    "_getframe",
+    "currentframe",
+}
 
 
 class Kind(enum.Enum):
@@ -130,7 +139,9 @@ class Program:
         """The first instruction that every path from `pc` passes; None if that is only the exit."""
         after = self._always_reached
         later = after[pc] & ~(1 << pc)
-        return next((at for at in range(len(after)) if later >> at & 1 and after[at] == later), None)
+        return next(
+            (at for at in range(len(after)) if later >> at & 1 and after[at] == later), None
+        )
 
     @cached_property
     def _always_reached(self) -> list[int]:

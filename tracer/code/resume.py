@@ -85,7 +85,9 @@ class Finisher:
         if frame.pc not in self._stand_ins:
             self._stand_ins[frame.pc] = _stand_in(frame.program, frame.globals, frame.pc)
         try:
-            result = while_handling(handled_error([frame]), self._stand_ins[frame.pc], *frame.begin())
+            result = while_handling(
+                handled_error([frame]), self._stand_ins[frame.pc], *frame.begin()
+            )
         except BaseException as error:
             if not frame.catch(error):
                 raise

@@ -22,7 +22,15 @@ from stillframe.tracer.values import NUMBERS, Ref, is_self_contained, unsupporte
 
 # With no array among their arguments these give a number, which Python can go on using.
 _NUMERIC = (np.prod, np.sum, np.max, np.min, np.mean, np.any, np.all, np.clip, np.round, np.dot)
-_REFUSALS = (TypeError, ValueError, IndexError, OverflowError, ZeroDivisionError, RuntimeError, AttributeError)
+_REFUSALS = (
+    TypeError,
+    ValueError,
+    IndexError,
+    OverflowError,
+    ZeroDivisionError,
+    RuntimeError,
+    AttributeError,
+)
 
 
 def leaf(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -92,10 +92,18 @@ def _in_plain_sight(t: Tracer, instance: Any, name: str) -> Any:
     if entry is None or isinstance(instance, type | Array) or not type(instance).__dictoffset__:
         return MISSING
     hook = type(instance).__getattribute__
-    if type(hook) not in DESCRIPTORS or hook.__objclass__ not in _ORDINARY or not is_plain_name(name):
+    if (
+        type(hook) not in DESCRIPTORS
+        or hook.__objclass__ not in _ORDINARY
+        or not is_plain_name(name)
+    ):
         return MISSING
     namespace = t.instance_dict(instance)
-    if namespace is None or name not in namespace or not stores_plainly(instance, name, reading=True):
+    if (
+        namespace is None
+        or name not in namespace
+        or not stores_plainly(instance, name, reading=True)
+    ):
         return MISSING
     return t.item(namespace, name, f"{entry.ref.expr}.{name}")
 
@@ -115,7 +123,11 @@ def generic(t: Tracer, instance: Any, name: str, owner: type) -> Any:
     elif isinstance(instance, Tensor) and (found is MISSING or _is_private(name)):
         own = _tensor_extra(t, instance, name)
     elif is_ours:
-        own = fold(t, getattr, instance, name) if kind.__dictoffset__ and found is MISSING else MISSING
+        own = (
+            fold(t, getattr, instance, name)
+            if kind.__dictoffset__ and found is MISSING
+            else MISSING
+        )
     else:
         namespace = t.instance_dict(instance)
         own = MISSING if namespace is None else t.item(namespace, name)
@@ -195,7 +207,11 @@ def _field(t: Tracer, descriptor: Any, instance: Any) -> Any:
     if name == "__traceback__" and t.entry(instance) is None:
         return TRACEBACK
     computed = type(descriptor) is types.GetSetDescriptorType
-    if name == "__dict__" or type(instance) is Generator or (computed and descriptor.__objclass__ not in _ORDINARY):
+    if (
+        name == "__dict__"
+        or type(instance) is Generator
+        or (computed and descriptor.__objclass__ not in _ORDINARY)
+    ):
         raise unsupported(f"the attribute {name} of a {descriptor.__objclass__.__name__}")
     return t.field(instance, name)
 
@@ -285,7 +301,9 @@ def slot(t: Tracer, descriptor: Any, instance: Any, name: Any, value: Any = MISS
     else:
         namespace = t.instance_dict(instance)
         if namespace is None or (value is MISSING and t.item(namespace, name) is MISSING):
-            raise absent(t, instance, name) if namespace is not None else would_raise("no such slot")
+            raise (
+                absent(t, instance, name) if namespace is not None else would_raise("no such slot")
+            )
         t.set_item(namespace, name, value)
     return None
 

@@ -47,7 +47,9 @@ def capture_branch(t: Tracer, condition: Any) -> Any:
     names = sorted(frame.program.live[join]) if join is not None and first_result is JOINED else []
 
     def state(arm: Frame, result: Any, writes: dict[Any, Any]) -> list[Any]:
-        stored = [writes[k][1] if k in writes else _current(t, on, *k[1:]) for k, on in targets.items()]
+        stored = [
+            writes[k][1] if k in writes else _current(t, on, *k[1:]) for k, on in targets.items()
+        ]
         local = [arm.locals.get(name, MISSING) for name in names]
         return [tuple(stored), tuple(local), tuple(arm.stack) if result is JOINED else result]
 
@@ -118,7 +120,9 @@ class _Merger:
         elif len(a) != len(b) or (type(a) is dict and list(a) != list(b)):
             raise _unmergeable(f"the arms give {type(a).__name__}s that are laid out differently")
         elif key not in self.joined:
-            items = list(map(self.merge, *((a.values(), b.values()) if type(a) is dict else (a, b))))
+            items = list(
+                map(self.merge, *((a.values(), b.values()) if type(a) is dict else (a, b)))
+            )
             merged = dict(zip(a, items)) if type(a) is dict else items
             merged = tuple.__new__(type(a), items) if isinstance(a, tuple) else merged
             self.joined[key] = self.t.note(merged)
@@ -141,4 +145,6 @@ def _describe(value: Any) -> str:
 
 
 def _unmergeable(cause: str) -> Untraceable:
-    return Untraceable("branch-mismatch", cause, "let the arms differ only in the arrays they compute")
+    return Untraceable(
+        "branch-mismatch", cause, "let the arms differ only in the arrays they compute"
+    )

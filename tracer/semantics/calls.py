@@ -121,12 +121,16 @@ def _bind(
         target[name] = value
     for position, name in enumerate(names[:named]):
         if name not in bound:
-            bound[name] = _default(t, function, name, position - count if position < count else None)
+            bound[name] = _default(
+                t, function, name, position - count if position < count else None
+            )
         elif type(bound[name]) is Ref and bound[name].label.startswith(("args[", "kwargs[")):
             bound[name].label = name if bound[name].label.endswith("]") else bound[name].label
     if code.co_freevars:
         entry = t.entry(function)
-        for name, cell in zip(code.co_freevars, t.use(t.field(function, "__closure__", trusted=True))):
+        for name, cell in zip(
+            code.co_freevars, t.use(t.field(function, "__closure__", trusted=True))
+        ):
             if entry is not None and type(cell) is Ref:
                 cell.trusted, cell.label = True, f"{entry.ref.label}.{name}"
             bound[name] = cell
@@ -190,13 +194,19 @@ def _builtin(t: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, An
 
 def _allocate(t: Tracer, base: type, kind: Any, args: Sequence[Any]) -> Any:
     """`base.__new__(kind, ...)`."""
-    known = base in _ALLOCATED or issubclass(base, BaseException) and not issubclass(base, OSError | BaseExceptionGroup)
+    known = (
+        base in _ALLOCATED
+        or issubclass(base, BaseException)
+        and not issubclass(base, OSError | BaseExceptionGroup)
+    )
     if not known or not isinstance(kind, type) or issubclass(kind, Array):
         raise unsupported(f"making a {getattr(kind, '__name__', 'object')}")
     if class_attribute(t, kind, "__del__") is not MISSING:
         raise unsupported(f"making a {kind.__name__}, which has a __del__,")
     if base is tuple or base is frozenset:
-        items = [t.collect(arg) if base is tuple else list(map(t.key, t.collect(arg))) for arg in args]
+        items = [
+            t.collect(arg) if base is tuple else list(map(t.key, t.collect(arg))) for arg in args
+        ]
         return t.note(natively(base.__new__, kind, *items))
     initial = plain(t, tuple(args), t.pin) if issubclass(base, BaseException) else ()
     return t.made(natively(base.__new__, kind, *initial))
@@ -228,7 +238,11 @@ def _type_method(t: Tracer, descriptor: Any, kind: type, /, *args: Any, **kwargs
 def _object_method(t: Tracer, descriptor: Any, instance: Any, /, *args: Any) -> Any:
     name = descriptor.__name__
     if is_scalar(instance):
-        return fold(t, descriptor, instance, *map(t.use, args)) if name == "__format__" else NotImplemented
+        return (
+            fold(t, descriptor, instance, *map(t.use, args))
+            if name == "__format__"
+            else NotImplemented
+        )
     if name in ("__init__", "__init_subclass__") and not args:
         return None
     if name == "__eq__":
@@ -252,7 +266,9 @@ def _namespace_method(t: Tracer, descriptor: Any, instance: Any, /, **kwargs: An
 
 
 @methods_of(types.FunctionType, staticmethod)
-def _forwarding_method(t: Tracer, descriptor: Any, instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _forwarding_method(
+    t: Tracer, descriptor: Any, instance: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     if descriptor.__name__ == "__call__":
         is_wrapper = type(instance) is staticmethod
         return t.invoke(t.field(instance, "__func__") if is_wrapper else instance, args, kwargs)
@@ -332,7 +348,9 @@ def _getter_method(t: Tracer, descriptor: Any, getter: Any, target: Any = MISSIN
     def get(part: Any) -> Any:
         if kind is operator.itemgetter:
             return t.call(operator.getitem, target, part)
-        return functools.reduce(functools.partial(t.call, getattr), plain(t, part).split("."), target)
+        return functools.reduce(
+            functools.partial(t.call, getattr), plain(t, part).split("."), target
+        )
 
     return get(parts[0]) if len(parts) == 1 else tuple(map(get, parts))
 

@@ -24,7 +24,11 @@ from stillframe.tracer.values import (
     would_raise,
 )
 
-_VIEWS = [type(view) for d in ({}, collections.OrderedDict()) for view in (d.keys(), d.values(), d.items())]  # type: ignore[attr-defined]
+_VIEWS = [
+    type(view)
+    for d in ({}, collections.OrderedDict())
+    for view in (d.keys(), d.values(), d.items())
+]  # type: ignore[attr-defined]
 _COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 
 
@@ -97,7 +101,9 @@ _SET = _READING | {
 }
 
 
-def _run(t: Tracer, descriptor: Any, container: Any, roles: str | None, args: Any, kwargs: Any) -> Any:
+def _run(
+    t: Tracer, descriptor: Any, container: Any, roles: str | None, args: Any, kwargs: Any
+) -> Any:
     if roles is None:
         if descriptor.__name__ == "__repr__":
             return fold(t, repr, container)
@@ -124,7 +130,13 @@ def _run(t: Tracer, descriptor: Any, container: Any, roles: str | None, args: An
 
 def _is_peer(t: Tracer, descriptor: Any, other: Any) -> bool:
     owner = descriptor.__objclass__
-    kinds = (set, frozenset) if owner in (set, frozenset) else dict if issubclass(owner, dict) else owner
+    kinds = (
+        (set, frozenset)
+        if owner in (set, frozenset)
+        else dict
+        if issubclass(owner, dict)
+        else owner
+    )
     return issubclass(type_of(t, other), kinds)
 
 
@@ -140,7 +152,9 @@ def _length(t: Tracer, entry: Any) -> Any:
 
 
 @methods_of(list, tuple, collections.deque)
-def _sequence_method(t: Tracer, descriptor: Any, sequence: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _sequence_method(
+    t: Tracer, descriptor: Any, sequence: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     name, entry = descriptor.__name__, _unopened(t, sequence)
     if entry is not None and name == "append" and len(args) == 1:
         entry.pending.append((None, args[0]))
@@ -193,7 +207,9 @@ def _mapping_method(t: Tracer, descriptor: Any, mapping: Any, /, *args: Any, **k
     if entry is not None and name == "__len__" and not entry.pending:
         return _length(t, entry)
     if name in ("__eq__", "__ne__") and _is_peer(t, descriptor, args[0]):
-        base = descriptor.__objclass__ if isinstance(t.use(args[0]), descriptor.__objclass__) else dict
+        base = (
+            descriptor.__objclass__ if isinstance(t.use(args[0]), descriptor.__objclass__) else dict
+        )
         a, b = ({k: Comparable(t, v) for k, v in _pairs(t, each)} for each in (mapping, args[0]))
         return (base(a) == base(b)) is (name == "__eq__")
     if name in _COMPARISONS:
@@ -207,7 +223,9 @@ def _mapping_method(t: Tracer, descriptor: Any, mapping: Any, /, *args: Any, **k
         for key, value in [*(pair for arg in args for pair in _pairs(t, arg)), *kwargs.items()]:
             t.call(operator.setitem, mapping, key, value)
         return None
-    return _run(t, descriptor, mapping, None if name == "fromkeys" else _MAPPING.get(name), args, kwargs)
+    return _run(
+        t, descriptor, mapping, None if name == "fromkeys" else _MAPPING.get(name), args, kwargs
+    )
 
 
 # Methods that concern one key, with the numbers of arguments that they take.
@@ -259,7 +277,12 @@ def _view_method(t: Tracer, descriptor: Any, view: Any, /, *args: Any) -> Any:
 @methods_of(set, frozenset)
 def _set_method(t: Tracer, descriptor: Any, members: Any, /, *args: Any) -> Any:
     name, entry = descriptor.__name__, t.entry(members)
-    if entry is not None and name == "__contains__" and entry.contents is None and is_scalar(t.use(args[0])):
+    if (
+        entry is not None
+        and name == "__contains__"
+        and entry.contents is None
+        and is_scalar(t.use(args[0]))
+    ):
         return _membership(t, entry, t.use(args[0]))
     if entry is not None and name in ("__iter__", "pop"):
         if name == "pop" or entry.distinct:

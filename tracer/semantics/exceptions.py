@@ -60,7 +60,12 @@ def _details(t: Tracer, error: Any) -> tuple[Any, ...]:
 
 def exception_method(t: Tracer, descriptor: Any, error: Any, /, *args: Any, **kwargs: Any) -> Any:
     name = descriptor.__name__
-    if t.entry(error) is not None or name not in ("__init__", "__str__", "__repr__", "with_traceback"):
+    if t.entry(error) is not None or name not in (
+        "__init__",
+        "__str__",
+        "__repr__",
+        "with_traceback",
+    ):
         raise unsupported(f"{name} of this exception")
     if name == "with_traceback":
         return error

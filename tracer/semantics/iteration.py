@@ -118,7 +118,10 @@ def _advance(t: Tracer, iterator: Any, sent: Any) -> tuple[bool, Any]:
     if type(iterator) is Generator:
         outcome = _resume(t, iterator, sent)
         return (False, outcome.value) if type(outcome) is Yielded else (True, outcome)
-    if t.use(sent) is not None or type(class_attribute(t, type(iterator), "__next__")) not in DESCRIPTORS:
+    if (
+        t.use(sent) is not None
+        or type(class_attribute(t, type(iterator), "__next__")) not in DESCRIPTORS
+    ):
         raise unsupported("`yield from` on this iterator")
     item = _next(t, iterator, EXHAUSTED)
     return (True, None) if item is EXHAUSTED else (False, item)
@@ -136,7 +139,9 @@ def _refuse(iterator: Any) -> Any:
 def _iter(t: Tracer, iterable: Any, sentinel: Any = MISSING, /) -> Any:
     if sentinel is not MISSING:
         step = _reentering(lambda: t.call(iterable))
-        return itertools.takewhile(_reentering(lambda x: not equal(t, x, sentinel)), iter(step, MISSING))
+        return itertools.takewhile(
+            _reentering(lambda x: not equal(t, x, sentinel)), iter(step, MISSING)
+        )
     if not defines(t, iterable, "__iter__") and defines(t, iterable, "__getitem__"):
         return _by_index(t, iterable, itertools.count())
     iterator = t.call(required(t, iterable, "__iter__"))
@@ -284,7 +289,9 @@ def _run_natively(function: Any, roles: str, **keyword_roles: str) -> None:
     @handles(function)
     def run(t: Tracer, *args: Any, **kwargs: Any) -> Any:
         listed = roles.split()
-        adapted = [_ROLES[role](t, arg) for arg, role in zip(args, listed + listed[-1:] * len(args))]
+        adapted = [
+            _ROLES[role](t, arg) for arg, role in zip(args, listed + listed[-1:] * len(args))
+        ]
         named = {k: _ROLES[keyword_roles.get(k, "constant")](t, v) for k, v in kwargs.items()}
         return natively(function, *adapted, **named)
 

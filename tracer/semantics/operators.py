@@ -66,7 +66,11 @@ def _with_arrays(attempts: list[tuple[Any, str, Any]], name: str) -> list[tuple[
     """Numbers and sequences leave the operation to the array."""
     (a, _, b), _ = attempts
     for sequence, count in ((a, b), (b, a)):
-        if name == "mul" and isinstance(sequence, list | tuple | str) and type(count) is PlainScalar:
+        if (
+            name == "mul"
+            and isinstance(sequence, list | tuple | str)
+            and type(count) is PlainScalar
+        ):
             count._real("repeating a sequence")
     is_text = isinstance(a.value if type(a) is Ref else a, str | bytes)
     if (is_scalar(a) and not is_text) or type(a) in (list, tuple):
@@ -257,7 +261,11 @@ def _issubclass(t: Tracer, kind: Any, kinds: Any, /) -> Any:
     if type(kinds) is tuple:
         return any(_issubclass(t, kind, each) for each in kinds)
     checks = ("__instancecheck__", "__subclasscheck__")
-    custom = (base for base in type(kinds).__mro__ if not is_builtin_type(base) and base is not abc.ABCMeta)
+    custom = (
+        base
+        for base in type(kinds).__mro__
+        if not is_builtin_type(base) and base is not abc.ABCMeta
+    )
     if any(name in vars(base) for base in custom for name in checks):
         raise unsupported(f"a class check through {type(kinds).__name__}")
     return natively(issubclass, plain(t, kind), plain(t, kinds))

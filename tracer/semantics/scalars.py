@@ -165,6 +165,9 @@ def _method(t: Tracer, descriptor: Any, instance: Any, /, *args: Any, **kwargs: 
     if is_operator and not is_scalar(t.use(args[0])) and not is_named(t.use(args[0])):
         if descriptor.__objclass__ in NUMBERS - {int, float, complex}:
             raise unsupported("a NumPy scalar with an object that is not an array")
-        if name not in ("__mod__", "__getitem__", "__contains__") or descriptor.__objclass__ in NUMBERS:
+        if (
+            name not in ("__mod__", "__getitem__", "__contains__")
+            or descriptor.__objclass__ in NUMBERS
+        ):
             return NotImplemented
     return fold(t, descriptor, instance, *args, **kwargs)

@@ -82,7 +82,9 @@ def _make_function(t: Tracer, scope: dict[str, Any], code: Any, *parts: Any) -> 
     if "__annotations__" in given:
         flat = given["__annotations__"]
         given["__annotations__"] = dict(zip(map(t.key, flat[::2]), flat[1::2]))
-    return operations.make_function(scope, t.use(code), *(x for pair in given.items() for x in pair))
+    return operations.make_function(
+        scope, t.use(code), *(x for pair in given.items() for x in pair)
+    )
 
 
 @handles(super)
@@ -93,7 +95,10 @@ def _super(t: Tracer, owner: Any = MISSING, instance: Any = MISSING, /) -> Super
         first = code.co_varnames[0] if code.co_argcount else None
         if "__class__" not in code.co_freevars or first not in frame.locals:
             raise would_raise("super() is outside a method")
-        owner, instance = _load_cell(t, frame.locals["__class__"], "__class__", True), frame.locals[first]
+        owner, instance = (
+            _load_cell(t, frame.locals["__class__"], "__class__", True),
+            frame.locals[first],
+        )
         if first in code.co_cellvars:
             instance = _load_cell(t, instance, first, False)
     owner, instance = t.use(owner), t.use(instance)
