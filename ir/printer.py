@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from stillframe.ir.ops.sources import constant, literal_value
-
 if TYPE_CHECKING:
     from stillframe.ir.graph import Graph, Node
 
@@ -31,7 +29,8 @@ def to_dot(graphs: list[Graph]) -> str:
 
 def _number(graph: Graph) -> dict[Node, str]:
     """Scalar constants are written where they are used; every other value gets a number."""
-    scalars = {n: _operation(n, []) for n in graph.walk() if n.op is constant and not n.shape}
+    shown = {node: node.op.show(**node.attrs) for node in graph.walk() if node.op.show}
+    scalars = {node: text for node, text in shown.items() if text is not None}
     others = (node for node in graph.walk() if node not in scalars)
     return scalars | {node: f"%{number}" for number, node in enumerate(others)}
 
@@ -54,7 +53,7 @@ def _types(node: Node) -> str:
 
 
 def _operation(node: Node, operands: list[str]) -> str:
-    if node.op is constant:
-        return "constant(...)" if node.shape else str(literal_value(**node.attrs))
-    shown = (f"{k}={v}" for k, v in node.attrs.items() if k not in ("regions", "type"))
+    if node.op.show and (text := node.op.show(**node.attrs)):
+        return text
+    shown = (f"{k}={v}" for k, v in node.attrs.items() if k not in ("regions", "type", "data"))
     return f"{node.op}({', '.join((*operands, *shown))})"

@@ -216,7 +216,7 @@ class Array:
         self._storage, self._path, self._seen = source._storage, source._path + hops, source._seen
 
     def _write(self, value: Array) -> None:
-        """Overwrite every element with `value`, which has this dtype and broadcasts to this shape."""
+        """Overwrite every element with `value`, of this dtype, broadcast to this shape."""
         storage = self._storage
         if self._traced:
             self._write_node(value._value())

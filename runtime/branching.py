@@ -80,12 +80,10 @@ class Fork:
         edges: list[list[Edge | None]] = []
         for arm, state in enumerate(self.after):
             state.install()
-            results = [pair[arm] for pair in pairs]
-            self._check_unshared(results)
-            nodes.append([x._value() for x in results] + [storage.data for storage in storages])
-            edges.append(
-                [x._tape_edge() if isinstance(x, Tensor) else None for x in results + roots]
-            )
+            given = [pair[arm] for pair in pairs]
+            self._check_unshared(given)
+            nodes.append([x._value() for x in given] + [storage.data for storage in storages])
+            edges.append([x._tape_edge() if isinstance(x, Tensor) else None for x in given + roots])
             self.before.install()
         aliases = [
             (position, arm, flag, other)

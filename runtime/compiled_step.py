@@ -1,4 +1,4 @@
-"""The part of the tape that is still live when a trace ends, as one step with a compiled backward."""
+"""What is still live of the tape when a trace ends, as one step with a compiled backward."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from stillframe.ir.autodiff import Edge, Maybe, Step, Walk, edge_key, grad_of, s
 from stillframe.ir.graph import Graph, Node, extract, next_serial, parameter, reachable
 from stillframe.ir.op import View
 from stillframe.ir.sizes import Symbol
-
 from stillframe.runtime import backends, devices
 from stillframe.runtime.modes import Recording, Untraceable, grad_mode, recording
 from stillframe.runtime.saving import SavedValue

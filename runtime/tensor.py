@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -102,7 +101,8 @@ class Tensor(NDArrayLike):
             open_recording().before_change(self)
         walk, mode = Walk(), grad_mode.set(False)
         try:
-            for leaf, arrived in walk.run([(self._tape_edge(), seed)]):
+            leaves: list[Any] = walk.run([(self._tape_edge(), seed)])
+            for leaf, arrived in leaves:
                 leaf._accumulate(arrived)
         finally:
             grad_mode.reset(mode)

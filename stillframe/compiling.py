@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast, overload
+from typing import Any, TypeVar, overload
 
 from stillframe.ir import printer
 from stillframe.ir.graph import Graph
@@ -65,9 +65,9 @@ def _compiled_layer(layer: Layer, options: Options) -> Layer:
         "_uncompiled": layer,
         "__reduce_ex__": lambda self, protocol: (_compiled_layer, (layer, options)),
     }
-    twin = object.__new__(type(kind.__name__, (kind,), members))
+    twin: Layer = object.__new__(type(kind.__name__, (kind,), members))
     twin.__dict__ = layer.__dict__
-    return cast(Layer, twin)
+    return twin
 
 
 @dataclass(frozen=True, repr=False)

@@ -11,6 +11,7 @@ from typing import Any
 
 from stillframe.tracer import markers
 from stillframe.tracer.code import decoder
+from stillframe.tracer.reports import Location
 from stillframe.tracer.sites import Compilation, Options, Records
 from stillframe.tracer.translator import Jump
 
@@ -36,18 +37,14 @@ def _forget(cache: "weakref.ref[TranslationCache]", key: int) -> None:
         alive._by_owner.pop(key, None)
 
 
-def _describe(function: Any) -> tuple[tuple[str, int, str, None], str]:
+def _describe(function: Any) -> tuple[Location, str]:
     """Where a callable is defined, and in which top-level package."""
     target = inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__)
     code = getattr(target, "__code__", None)
     name = getattr(target, "__name__", "function")
     package = str(getattr(function, "__module__", "")).partition(".")[0]
-    return (code.co_filename, code.co_firstlineno, name, None) if code else (
-        "<builtin>",
-        0,
-        name,
-        None,
-    ), package
+    filename, line = (code.co_filename, code.co_firstlineno) if code else ("<builtin>", 0)
+    return (filename, line, name, None), package
 
 
 _cache = TranslationCache()
@@ -79,6 +76,8 @@ def translation_cache() -> Iterator[TranslationCache]:
 class _Eager:
     """Takes the place of a function's entry site while compilation is off."""
 
+    rest = 0
+
     @staticmethod
     def run(function: Any, args: Any, kwargs: Any) -> Any:
         return function(*args, **kwargs)
@@ -109,6 +108,9 @@ def compiled(function: Callable[..., Any], options: Options, owner: object = Non
         cache, site = bound
         if cache is not _active:
             site = rebind()
+        if site.rest:
+            site.rest -= 1
+            return function(*args, **kwargs)
         result = site.run(function, args, kwargs)
         while type(result) is Jump:
             site, values = result

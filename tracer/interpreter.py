@@ -14,7 +14,7 @@ from stillframe.tracer.code.instructions import Kind
 from stillframe.tracer.code.operations import EXHAUSTED
 from stillframe.tracer.inputs import Inputs
 from stillframe.tracer.script import Script
-from stillframe.tracer.values import SCALARS, Raised, Ref, TooLarge, would_raise
+from stillframe.tracer.values import SCALARS, Generator, Raised, Ref, TooLarge, would_raise
 from stillframe.tracer.world import Birth, History, World
 
 MOST_INSTRUCTIONS = 1_000_000
@@ -23,6 +23,7 @@ MOST_LAPS = 10_000  # of the loops in one frame
 DEEPEST_CALL = 200
 
 JOINED: Any = object()  # what `run` returns for an arm of a branch that has reached its end
+BRANCH: Any = object()  # called with an array, to trace both ways of a jump on it
 
 # How to call things: by the identity of the callable, and failing that by its type.
 # A handler gets the tracer, and returns the result or a Frame that will return it.
@@ -62,18 +63,13 @@ class Yielded:
 
 
 class Tracer(World):
-    # Set by the modules that define them, which need a Tracer themselves.
-    capture_branch: Callable[[Tracer, Array], Any]
-    generator: Callable[[Tracer, Frame], Any]
-    bind: Callable[[Tracer, Any, Any, type], Any]
-
     def __init__(self, script: Script, history: History, stop: int | None, home: str) -> None:
         super().__init__(script, history)
         self.stop = stop
         self.home = home  # the top-level package of the compiled function
         self.frames: list[Frame] = []
         self.inputs = Inputs(self)
-        self.generators: list[Any] = []
+        self.generators: list[Generator] = []
         self.uses_tape = False
 
     def array_input(self, ref: Ref) -> Array | None:
@@ -140,7 +136,7 @@ class Tracer(World):
     # Instructions
 
     def run(self, base: int, until: int | None = None) -> Any:
-        """Run until the frame at depth `base` returns, yields, or reaches the instruction `until`."""
+        """Run until the frame at depth `base` returns, yields, or reaches the pc `until`."""
         frames = self.frames
         while True:
             frame = frames[-1]
@@ -171,7 +167,7 @@ class Tracer(World):
             if frame.capturing and request.function is operator.truth and kind is Kind.APPLY:
                 condition = self.use(request.args[0])
                 if isinstance(condition, Array):
-                    return self.capture_branch(condition)
+                    return self.invoke(BRANCH, (condition,), {})
             result = self.invoke(*request) if kind is Kind.APPLY else self.perform(request)
             if type(result) is Frame:
                 self.push(result)
@@ -183,7 +179,8 @@ class Tracer(World):
         elif kind is Kind.YIELD:
             return Yielded(frame.stack.pop())
         elif kind is Kind.SUSPEND:
-            return self.note(self.generator(frame))
+            self.generators.append(Generator(frame))
+            return self.note(self.generators[-1])
         elif kind is Kind.RERAISE:
             raise Raised(frame.stack.pop())
         elif kind is Kind.UNKNOWN:
@@ -201,7 +198,7 @@ class Tracer(World):
     def note(self, result: Any) -> Any:
         """Remember where an object came from, in case a break has to be moved back to there."""
         plain = type(result) in SCALARS or isinstance(result, Ref | tuple | type | Array)
-        return result if plain or result is None else self.made(result)
+        return result if plain or result is None or result is EXHAUSTED else self.made(result)
 
     def _read_control(self, value: Any) -> Any:
         value = self.use(value)
@@ -220,7 +217,7 @@ class Tracer(World):
     # Exceptions
 
     def raising(self, error: Any) -> None:
-        """Chain a newly raised exception, and date it: its traceback exists only after a real raise."""
+        """Chain a new exception, and date it: only a real raise gives it a traceback."""
         birth = self.born.get(id(error))
         self.born[id(error)] = Birth(error, self.step, birth.clock if birth else self.clock)
         context = self.use(handled_error(self.frames))

@@ -54,7 +54,7 @@ class Outputs:
 
     def finish(self) -> Graph:
         """Define every array that was named, bring the inputs up to date, and return the graph."""
-        changed = [tensor for tensor in self.inputs.changed.values()]
+        changed = list(self.inputs.changed.values())
         for tensor in changed:
             if tensor._grad is not None and tensor._grad is not UNREAD:
                 self.name(tensor._grad)

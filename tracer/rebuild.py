@@ -15,11 +15,13 @@ from stillframe.tracer.code.operations import make_function
 from stillframe.tracer.interpreter import Tracer
 from stillframe.tracer.outputs import Outputs
 from stillframe.tracer.script import tuple_of
-from stillframe.tracer.semantics.lookup import Bound, Generator, Super
 from stillframe.tracer.values import (
     CONTAINERS,
     MISSING,
+    Bound,
+    Generator,
     Ref,
+    Super,
     builtin_base,
     is_builtin_type,
     is_named,
@@ -27,7 +29,8 @@ from stillframe.tracer.values import (
 )
 from stillframe.tracer.world import read_field
 
-_POSITIONED = {type(iter(s)) for s in ([], (), "", "é", b"", range(0))} | {type(reversed([]))}
+_SEQUENCES: tuple[Any, ...] = [], (), "", "é", b"", range(0)
+_POSITIONED: set[type] = {*(type(iter(each)) for each in _SEQUENCES), type(reversed([]))}
 _FUNCTION_PARTS = "__defaults__ __kwdefaults__ __name__ __qualname__ __doc__ __module__".split()
 _FUNCTION_PARTS.append(
     "__annotate__" if hasattr(make_function, "__annotate__") else "__annotations__"
@@ -76,7 +79,7 @@ class Rebuilder:
         return f"{self.constant(function)}({', '.join(map(self, args))})"
 
     def _construct(self, value: Any) -> str:
-        kind = type(value)
+        kind: Any = type(value)
         if kind is tuple:
             return self._tuple(value)
         if kind is slice:

@@ -5,9 +5,11 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from stillframe.tracer.code.frames import Frame
+
+Location: TypeAlias = tuple[str, int, str, tuple[int, int] | None]  # the fields of a `Where`
 
 
 @dataclass(frozen=True)
@@ -71,8 +73,8 @@ class TranslationLimitWarning(RuntimeWarning):
     """A function was translated too often. Calls that match no translation now run in Python."""
 
 
-def locate(frames: Sequence[Any], fallback: tuple[str, int, str, None]) -> tuple[Any, ...]:
-    """The fields of a `Where` for the innermost of these frames that is the user's own."""
+def locate(frames: Sequence[Any], fallback: Location) -> Location:
+    """The place of the innermost of these frames that is the user's own."""
     frame: Frame
     for frame in reversed(frames):
         package = str(frame.globals.get("__name__")).partition(".")[0]

@@ -55,7 +55,9 @@ class Script:
     def require(self, condition: str, meaning: str) -> None:
         self.lines.setdefault(condition, Line(condition, True, meaning))
 
-    def finish(self, name: str, body: Sequence[str], otherwise: Callable[..., Any]) -> Any:
+    def finish(
+        self, name: str, body: Sequence[str], otherwise: Callable[..., Any]
+    ) -> Callable[..., Any]:
         """The function that runs `body` if the guards hold, and else hands on to `otherwise`."""
         for assumption in list(self.assumptions):
             self.require(assumption, f"the sizes satisfy {assumption}")
@@ -75,7 +77,8 @@ class Script:
         )
         self.namespace["__name__"] = __name__
         exec(compile(self.source, f"<stillframe: {name}>", "exec"), self.namespace)
-        return self.namespace.pop("translation")
+        translation: Callable[..., Any] = self.namespace.pop("translation")
+        return translation
 
     def first_failure(self, values: Sequence[Any]) -> str | None:
         """What these values do not satisfy, if anything."""

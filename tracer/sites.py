@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import threading
 import traceback
@@ -10,12 +11,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from stillframe.ir.graph import Graph
+from stillframe.runtime import devices
+from stillframe.runtime.array import Array
 from stillframe.tracer.code.frames import Position, handled_error
 from stillframe.tracer.code.resume import Finisher, caller, while_handling
 from stillframe.tracer.reports import (
     GraphBreak,
     GraphBreakError,
     InternalFaultWarning,
+    Location,
     Retranslation,
     TranslationLimitWarning,
     locate,
@@ -25,6 +29,7 @@ from stillframe.tracer.translator import Jump, Translation, Translator
 from stillframe.tracer.world import History
 
 MOST_TRANSLATIONS = 32  # at one site
+_CHEAP = 12  # lines of guards
 
 _log = logging.getLogger("stillframe")
 _translating = threading.RLock()
@@ -51,10 +56,11 @@ class Records:
 class Compilation:
     """The sites of one function. It must not refer to the function, which owns it."""
 
-    def __init__(self, records: Records, options: Options, where: Any, home: str) -> None:
+    def __init__(self, records: Records, options: Options, where: Location, home: str) -> None:
         self.records, self.options, self.where, self.home = records, options, where, home
         self.entry = Site(self, (), raising=False)
-        self.has_warned = False
+        self.has_warned = self.has_arrays = False
+        self._last_rest = 1
         self._pauses: dict[Any, Pause] = {}
         self._reported: set[GraphBreak] = set()
 
@@ -63,6 +69,11 @@ class Compilation:
         if key not in self._pauses:
             self._pauses.setdefault(key, Pause(self, positions))
         return self._pauses[key]
+
+    def rest_if_pointless(self) -> None:
+        """Without arrays, guards and breaks only cost time. Look again, ever more rarely."""
+        if not (self.has_arrays or self.entry.rest or self.options.full_graph):
+            self.entry.rest = self._last_rest = self._last_rest * 8
 
     def report(self, record: GraphBreak) -> None:
         if self.options.full_graph:
@@ -98,15 +109,16 @@ class Pause:
 
 
 class Site:
-    """`run` is the newest translation. Each hands a call that it does not match to the one before."""
+    """`run` is the newest translation. Each hands calls that it does not match to the last."""
 
     def __init__(self, owner: Compilation, positions: tuple[Position, ...], raising: bool) -> None:
         self.owner, self.positions, self.raising = owner, positions, raising
-        self.where: Any = locate(positions, owner.where)
+        self.where = locate(positions, owner.where)
         self.pause_at = owner.pause_at
         self.history = History()
         self.scripts: list[Script] = []
         self.run: Callable[..., Any] = self._miss
+        self.rest = 0  # calls to leave to Python before `run` is tried again
         self._finisher = Finisher()
         self._is_full = False
 
@@ -134,12 +146,14 @@ class Site:
         if translation.graph is not None:
             records.graphs.append(translation.graph)
         if failures and not str(failures[-1]).startswith(_OTHER_ARM):
-            records.retranslations.append(Retranslation(*self.where, failures[-1]))
+            records.retranslations.append(Retranslation(*self.where, str(failures[-1])))
             _log.info("%s", records.retranslations[-1])
         body = translation.body or [
             f"return {script.constant(self.in_python)}({', '.join(script.parameters)})"
         ]
         counted = [f"{script.constant(records)}.hit_count += 1", *body]
+        if not owner.has_arrays and (self.scripts or self.positions or len(script.lines) > _CHEAP):
+            counted.insert(0, f"{script.constant(owner.rest_if_pointless)}()")
         self.run = script.finish(self.where[2], counted, otherwise=self.run)
         self.scripts.append(script)
         if script.first_failure(values) is not None:  # something it read changes by itself
@@ -153,7 +167,11 @@ class Site:
             self, values, script, owner.options.backend, owner.home, owner.report
         )
         try:
-            return translator.translate(None if self.positions else owner.records.forced_break)
+            translation = translator.translate(
+                None if self.positions else owner.records.forced_break
+            )
+            owner.has_arrays |= translator.t.inputs.device is not None or _holds_array(values)
+            return translation
         except Exception as error:
             details = "".join(traceback.format_exception(error))
             self._warn(
@@ -205,3 +223,11 @@ _OTHER_ARM = (
     "the last operation's result is the end",
     "the last operation's result is not the end",
 )
+
+
+def _holds_array(value: Any, depth: int = 3) -> bool:
+    """Whether an array is in plain view, though a break may have come before its first use."""
+    if depth and type(value) in (tuple, list, dict):
+        items = value.values() if type(value) is dict else value
+        return any(_holds_array(item, depth - 1) for item in itertools.islice(items, 16))
+    return isinstance(value, Array) or devices.is_array(value)

@@ -27,7 +27,7 @@ from stillframe.tracer.inputs import disjoint
 from stillframe.tracer.interpreter import Stopped, Tracer
 from stillframe.tracer.outputs import Outputs
 from stillframe.tracer.rebuild import Rebuilder
-from stillframe.tracer.reports import GraphBreak, locate
+from stillframe.tracer.reports import GraphBreak, Location, locate
 from stillframe.tracer.script import Script, tuple_of
 from stillframe.tracer.values import Raised, Ref, TooLarge, is_builtin_type
 from stillframe.tracer.world import History, all_different
@@ -40,12 +40,12 @@ class Jump(tuple[Any, tuple[Any, ...]]):
 
 
 class Start(Protocol):
-    """Where a translation begins. With no positions, that is the call `(function, args, kwargs)`."""
+    """Where a translation begins. With no positions, it is the call `(function, args, kwargs)`."""
 
     positions: tuple[Position, ...]
     raising: bool  # the last value is an exception to handle, not the result that was awaited
     history: History
-    where: tuple[str, int, str, None]
+    where: Location
 
     def in_python(self, *values: Any) -> Any: ...
 
@@ -93,7 +93,7 @@ class Translator:
 
     def _record(self, problem: Untraceable) -> GraphBreak:
         where = locate(self.t.frames, self.start.where)
-        return GraphBreak(*where, problem.kind, problem.cause, problem.remedy)  # type: ignore[call-arg]
+        return GraphBreak(*where, problem.kind, problem.cause, problem.remedy)
 
     def _attempt(self, t: Tracer, cause: GraphBreak | None) -> Translation:
         recording.set(t.inputs)
@@ -174,7 +174,8 @@ class Translator:
             arguments = ", ".join((rebuild(function), rebuild(args), rebuild(kwargs)))
             call, handled = f"{constant(point.call)}({arguments})", handled_error(t.frames)
             if handled is not None:
-                call = f"{constant(while_handling)}({rebuild(handled)}, {constant(point.call)}, {arguments})"
+                arguments = f"{rebuild(handled)}, {constant(point.call)}, {arguments}"
+                call = f"{constant(while_handling)}({arguments})"
             lines = [f"result = {call}"]
             if point.failed is not None:
                 failure = f"  return {constant(point.fail)}({tuple_of(state)}, error)"

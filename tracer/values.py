@@ -2,7 +2,8 @@
 
 Nearly all are ordinary Python objects: constants, the runtime's traced arrays, objects that the
 traced code made (which the tracer changes freely), and objects from outside (which it never
-changes; see `world`). The one addition is `Ref`.
+changes; see `world`). `Ref` stands for one not yet looked at; `Bound`, `Super` and `Generator` for
+objects that CPython could not make of such values.
 """
 
 from __future__ import annotations
@@ -11,12 +12,14 @@ import collections
 import enum
 import types
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from stillframe.ir.sizes import Symbolic
 from stillframe.runtime.modes import Untraceable
+from stillframe.tracer.code.frames import Frame
 from stillframe.tracer.script import HEAP_TYPE, IMMUTABLE_TYPE, Script
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda self: "<missing>"})()
@@ -25,7 +28,7 @@ MISSING: Any = type("Missing", (), {"__repr__": lambda self: "<missing>"})()
 class Ref:
     """A value from outside that nothing has looked at yet, so no guard depends on it.
 
-    A number or a string that is `free` stays a Ref even once used: the translation computes with it.
+    A number or string that is `free` stays a Ref once used: the translation computes with it.
     """
 
     __slots__ = ("_expression", "_script", "free", "label", "size", "trusted", "used", "value")
@@ -45,6 +48,29 @@ class Ref:
         if self._script is not None:
             self._expression, self._script = self._script.read(self._expression, self.label), None
         return self._expression
+
+
+@dataclass(frozen=True, eq=False)
+class Bound:
+    function: Any
+    instance: Any
+
+    def __call__(self) -> None:
+        """Only so that builtins which insist on a callable will hold one."""
+        raise AssertionError("only the tracer calls its methods")
+
+
+@dataclass(frozen=True, eq=False)
+class Super:
+    owner: type
+    instance: Any
+
+
+@dataclass(eq=False)
+class Generator:
+    frame: Frame | None  # None once it has finished
+    started: bool = False
+    running: bool = False
 
 
 class TraceSignal(Exception):
@@ -85,10 +111,10 @@ def unsupported(what: str) -> Untraceable:
     return Untraceable("unsupported", f"{what} cannot be traced", "move it out of the function")
 
 
-NUMBERS = frozenset(
+NUMBERS: frozenset[type] = frozenset(
     {int, float, complex, *(t for t in np.sctypeDict.values() if np.dtype(t).kind in "iufc")}
 )
-SCALARS = NUMBERS | {bool, np.bool_, str, bytes}
+SCALARS: frozenset[type] = NUMBERS | {bool, np.bool_, str, bytes}
 SINGLETONS = frozenset({types.NoneType, types.EllipsisType, types.NotImplementedType})
 DESCRIPTORS = frozenset(
     {types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType}

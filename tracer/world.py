@@ -285,7 +285,7 @@ class World:
             )
             if absent:
                 return MISSING
-        direct = f"{{}}[{{}}]" if exact else "dict.get({}, {})"
+        direct = "{}[{}]" if exact else "dict.get({}, {})"
         return self.read(value, expression or direct.format(entry.ref.expr, text), label)
 
     def _outside_key(self, key: Any) -> tuple[Any, str] | None:
@@ -304,7 +304,7 @@ class World:
         entry = self.entry(key)
         if entry is None and is_named(key):
             return key, self.script.constant(key)
-        return entry and (entry.ref.value, entry.ref.expr)
+        return None if entry is None else (entry.ref.value, entry.ref.expr)
 
     def set_item(self, mapping: Any, key: Any, value: Any) -> None:
         """MISSING deletes it."""
@@ -389,7 +389,7 @@ class World:
     def key(self, value: Any) -> Any:
         """A real object that hashes and compares as the value would."""
         value = self.pin(self.use(value))
-        kind = type(value)
+        kind: Any = type(value)
         if is_self_contained(value) or is_named(value):
             return value
         if kind.__hash__ is tuple.__hash__ or kind is frozenset:
@@ -443,7 +443,7 @@ class World:
         return True
 
     def require_distinct(self) -> None:
-        """What was written, or used as a key, must not turn out to be another object we have seen."""
+        """What was written, or used as a key, must not be another object that we have seen."""
         groups: dict[type, dict[str, bool]] = collections.defaultdict(dict)
         for entry in dict.fromkeys(self.outside.values()):
             named = entry if entry.owner is None else self.outside[id(entry.owner)]
@@ -501,8 +501,5 @@ def _store(mapping: Any, key: Any, value: Any) -> None:
 def _show(value: Any) -> str:
     if is_self_contained(value):
         return reprlib.repr(value)
-    return (
-        getattr(value, "__name__", None)
-        if is_named(value) and hasattr(value, "__name__")
-        else f"<{type(value).__name__}>"
-    )
+    anonymous = f"<{type(value).__name__}>"
+    return getattr(value, "__name__", anonymous) if is_named(value) else anonymous

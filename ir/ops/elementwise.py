@@ -70,7 +70,7 @@ def _where_type(condition: ArrayType, x: ArrayType, y: ArrayType) -> ArrayType:
     return ArrayType(x.dtype, broadcast_shapes(condition.shape, x.shape, y.shape))
 
 
-where = Elementwise(
+where: Elementwise = Elementwise(
     name="where",
     infer=_where_type,
     array=lambda xp, condition, x, y: xp.where(condition, x, y),
@@ -97,7 +97,7 @@ absolute = _declare(
     lambda k, x: k.call("fabs", x) if _is_float(x) else k.where(x < 0, -x, x),
     lambda g, x: g * sign(x),
 )
-sign = _declare(
+sign: Elementwise = _declare(
     np.sign,
     lambda k, x: k.where(x != x, x, k.cast(x > 0, x.dtype) - k.cast(x < 0, x.dtype)),
     None,
@@ -167,15 +167,15 @@ sqrt = _math(np.sqrt, "sqrt", lambda g, out: g / (2 * out))
 exp = _math(np.exp, "exp", lambda g, out: g * out)
 exp2 = _math(np.exp2, "exp2", lambda g, out: g * out * math.log(2))
 expm1 = _math(np.expm1, "expm1", lambda g, out: g * (out + 1))
-log = _math(np.log, "log", lambda g, x: g / x)
+log: Elementwise = _math(np.log, "log", lambda g, x: g / x)
 log2 = _math(np.log2, "log2", lambda g, x: g / (x * math.log(2)))
 log10 = _math(np.log10, "log10", lambda g, x: g / (x * math.log(10)))
 log1p = _math(np.log1p, "log1p", lambda g, x: g / (x + 1))
 sin = _math(np.sin, "sin", lambda g, x: g * cos(x))
-cos = _math(np.cos, "cos", lambda g, x: -g * sin(x))
+cos: Elementwise = _math(np.cos, "cos", lambda g, x: -g * sin(x))
 tan = _math(np.tan, "tan", lambda g, out: g * (1 + out * out))
 sinh = _math(np.sinh, "sinh", lambda g, x: g * cosh(x))
-cosh = _math(np.cosh, "cosh", lambda g, x: g * sinh(x))
+cosh: Elementwise = _math(np.cosh, "cosh", lambda g, x: g * sinh(x))
 tanh = _math(np.tanh, "tanh", lambda g, out: g * (1 - out * out))
 arcsin = _math(np.arcsin, "asin", lambda g, x: g / sqrt(1 - x * x))
 arccos = _math(np.arccos, "acos", lambda g, x: -g / sqrt(1 - x * x))

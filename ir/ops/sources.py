@@ -26,6 +26,7 @@ constant = Op(
     name="constant",
     infer=lambda type, data: type,
     array=lambda xp, type, data: xp.array(literal_value(type, data)),
+    show=lambda type, data: None if type.shape else str(literal_value(type, data)),
 )
 
 iota = Op(

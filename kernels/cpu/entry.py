@@ -30,7 +30,7 @@ _MOST_CHUNKS = 256
 
 
 class Entry(Function):
-    """A METH_FASTCALL function. Its `self` is a tuple of `objects`, so the code has no addresses."""
+    """A METH_FASTCALL function. Its `self` is a tuple of `objects`, so code holds no address."""
 
     def __init__(self, module: Module, program: Program, writes_inputs: bool) -> None:
         super().__init__(module, POINTER, POINTER, POINTER, INDEX)
@@ -88,7 +88,8 @@ class Entry(Function):
     # Memory
 
     def _read_arguments(self) -> None:
-        for at, each in enumerate((*self.program.inputs, *self.program.symbols)):
+        parameters: list[Buffer | Symbol] = [*self.program.inputs, *self.program.symbols]
+        for at, each in enumerate(parameters):
             argument = self.load(self.offset(self.args[1], at, POINTER), POINTER)
             if isinstance(each, Buffer):
                 self.pointers[each] = data_of(self, argument)

@@ -24,7 +24,7 @@ Argument: TypeAlias = Buffer | Symbol | str
 
 
 class Kernel(Function):
-    """`void kernel(arguments, begin, end)`, covering `begin:end` of `count` tasks of `work` each."""
+    """`void kernel(arguments, begin, end)`, doing `begin:end` of `count` tasks of `work` each."""
 
     def __init__(self, module: Module, count: Size, work: Size) -> None:
         super().__init__(module, None, POINTER, INDEX, INDEX)

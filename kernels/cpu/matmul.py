@@ -41,7 +41,7 @@ class Matmul:
         with code.loop(*code.bounds) as task:
             top, task = task % blocks * height, task / blocks
             left, task = task % panels * self.columns, task / panels
-            self.batch = []
+            self.batch: list[Value] = []
             for size in reversed(batch):
                 self.batch.insert(0, task % code.size(size))
                 task = task / code.size(size)

@@ -10,9 +10,9 @@ import numpy as np
 
 from stillframe.ir.op import Reduction
 from stillframe.ir.ops.reductions import reduce_sum
-from stillframe.ir.sizes import Size, example, product
+from stillframe.ir.sizes import Size, product
 from stillframe.ir.types import INDEX, DType
-from stillframe.kernels.cpu.builder import Function, Module, Operand, Value
+from stillframe.kernels.cpu.builder import Function, Module, Value
 from stillframe.kernels.cpu.kernel import Emitter, Kernel
 from stillframe.kernels.loops import Affine, Apply, Expr, Literal, Loop, Place, Position
 
@@ -27,10 +27,10 @@ class _Axis(NamedTuple):
 
 
 class _Lanes(NamedTuple):
-    """Where the vectors lie. Masked-off lanes repeat lane 0, so they raise no errors of their own."""
+    """Where the vectors lie. Masked-off lanes repeat lane 0, so they raise no new errors."""
 
     axis: int = -1
-    count: int = 1
+    width: int = 1
     mask: Value | None = None
 
 
@@ -153,7 +153,7 @@ class Nest:
     def _fold_across_vectors(self, fold: Reduction) -> None:
         code, ((place, value, _),) = self.kernel, self.loop.stores
         for outer, lanes in self._vectors(self.kept, {}):
-            total = code.variable(start_of(code, fold, place.dtype), lanes.count)
+            total = code.variable(start_of(code, fold, place.dtype), lanes.width)
             with self._loops(self.folded, outer) as index:
                 term = self.k.cast(_Body(code, index, lanes).value(value), total.dtype)
                 total.set(combine(code, fold, total.get(), term))
@@ -217,7 +217,7 @@ class _Body:
 
     def store(self, place: Place, x: Value) -> None:
         pointer, _ = self._address(place)
-        self.code.store(self.code.splat(x, self.lanes.count), pointer, self.lanes.mask)
+        self.code.store(self.code.splat(x, self.lanes.width), pointer, self.lanes.mask)
 
     def _address(self, place: Place) -> tuple[Value, bool]:
         """A pointer, or one for each lane; and whether the lanes follow that one pointer."""
@@ -230,7 +230,7 @@ class _Body:
         return self.code.address(place.buffer, position), consecutive
 
     def _stride(self, at: Affine) -> Size:
-        return at.strides[self.lanes.axis] if self.lanes.count > 1 else 0
+        return at.strides[self.lanes.axis] if self.lanes.width > 1 else 0
 
     def _first(self, at: Affine) -> Any:
         position = self.code.size(at.offset)
@@ -243,6 +243,6 @@ class _Body:
         """How far each lane is from the first."""
         if self._stride(at) == 0:
             return 0
-        lanes = self.code.counting(self.lanes.count)
+        lanes = self.code.counting(self.lanes.width)
         lanes = lanes if self.lanes.mask is None else self.code.where(self.lanes.mask, lanes, 0)
         return lanes * self.code.size(self._stride(at))

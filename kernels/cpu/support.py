@@ -87,7 +87,7 @@ def _swap_spare(code: Function, block: Value) -> Value:
 
 
 def _take_arena(module: Module) -> Function:
-    """A block that starts with its capacity. One is kept between calls; concurrent ones allocate."""
+    """A block that starts with its capacity. One is kept between calls, for the next."""
     code = Function(module, POINTER, INDEX)
     (size,) = code.args
     spare = _swap_spare(code, code.const(None, POINTER))

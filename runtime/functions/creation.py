@@ -67,7 +67,7 @@ _register_fills(0, np.empty, np.empty_like)
 _register_fills(1, np.ones, np.ones_like)
 NUMPY[np.ndarray] = NUMPY[np.empty]
 NUMPY[np.full] = lambda shape, fill_value, dtype=None: full(leader(), shape, fill_value, dtype)
-NUMPY[np.arange] = lambda *bounds, dtype=None: arange(leader(), *bounds, dtype=dtype)
+NUMPY[np.arange] = lambda *args, **kwargs: arange(leader(), *args, **kwargs)
 
 
 @implements(np.asarray, np.asanyarray)

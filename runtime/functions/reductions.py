@@ -37,7 +37,8 @@ def _axes(a: Any, axis: Any) -> tuple[int, ...]:
 
 def _accumulator(a: Any, dtype: Any) -> DType:
     if dtype is not None:
-        return np.dtype(dtype)
+        wanted: DType = np.dtype(dtype)
+        return wanted
     given: DType = a.dtype
     return {"b": INDEX, "i": INDEX, "u": np.dtype(np.uint64)}.get(given.kind, given)
 

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
-from bytecode import Bytecode, Instr, Label, TryBegin, TryEnd
+from bytecode import Bytecode, Instr, Label
+from bytecode.instr import TryBegin, TryEnd
 
 from stillframe.tracer.code import operations as do
 from stillframe.tracer.code.instructions import (

@@ -41,7 +41,7 @@ def caller(positions: Sequence[Position]) -> Caller:
     return call if inner else outermost
 
 
-def while_handling(error: BaseException | None, call: Caller, *request: Any) -> Any:
+def while_handling(error: BaseException | None, call: Callable[..., Any], *request: Any) -> Any:
     """Make a call as an `except` block for `error` would."""
     if error is None:
         return call(*request)

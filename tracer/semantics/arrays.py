@@ -61,9 +61,10 @@ def _lower(t: Tracer, value: Any) -> Any:
 def _lift(t: Tracer, value: Any) -> Any:
     if isinstance(value, Symbolic):
         return from_size(t, value)
-    if isinstance(value, tuple | list):
-        items = [_lift(t, item) for item in value]
-        return items if type(value) is list else tuple.__new__(type(value), items)
+    if isinstance(value, list):
+        return [_lift(t, item) for item in value]
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), [_lift(t, item) for item in value])
     if isinstance(value, Array) or is_self_contained(value):
         return value
     raise unsupported(f"a {type(value).__name__} from an array")

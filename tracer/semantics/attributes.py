@@ -1,6 +1,5 @@
 """Getting and setting attributes, after the data model."""
 
-import collections
 import functools
 import types
 from typing import Any
@@ -16,11 +15,10 @@ from stillframe.tracer.script import is_plain_name
 from stillframe.tracer.semantics.arrays import leaf, member
 from stillframe.tracer.semantics.exceptions import TRACEBACK
 from stillframe.tracer.semantics.lookup import (
-    Bound,
-    Generator,
-    Super,
+    bind,
     class_attribute,
     defines,
+    methods_of,
     required,
     special,
     type_of,
@@ -32,15 +30,16 @@ from stillframe.tracer.values import (
     FIELDS,
     MISSING,
     SCALARS,
+    Bound,
+    Generator,
     Raised,
+    Super,
     is_builtin_type,
     natively,
     unsupported,
     would_raise,
 )
 from stillframe.tracer.world import stores_plainly
-
-_TUPLE_FIELD = type(vars(collections.namedtuple("Sample", "field"))["field"])
 
 # C types whose attributes are found in the ordinary way, and whose fields are safe to read.
 _ORDINARY = (
@@ -91,7 +90,7 @@ def _in_plain_sight(t: Tracer, instance: Any, name: str) -> Any:
     entry = t.outside.get(id(instance))
     if entry is None or isinstance(instance, type | Array) or not type(instance).__dictoffset__:
         return MISSING
-    hook = type(instance).__getattribute__
+    hook: Any = type(instance).__getattribute__
     if (
         type(hook) not in DESCRIPTORS
         or hook.__objclass__ not in _ORDINARY
@@ -166,35 +165,11 @@ def _inherited(t: Tracer, proxy: Super, name: str) -> Any:
     return found if found is MISSING else bind(t, found, MISSING if on_class else instance, kind)
 
 
-def bind(t: Tracer, found: Any, instance: Any, owner: type) -> Any:
-    """`found.__get__(instance, owner)` if it has one. On a class, `instance` is MISSING."""
-    if not defines(t, found, "__get__"):
-        return found
-    found = t.use(found)
-    kind = type(found)
-    if kind is staticmethod:
-        return t.field(found, "__func__")
-    if kind is classmethod or kind is types.ClassMethodDescriptorType:
-        return Bound(t.field(found, "__func__") if kind is classmethod else found, owner)
-    if kind is types.FunctionType or kind in DESCRIPTORS or kind is type(np.sum):
-        return found if instance is MISSING else Bound(found, instance)
-    if kind in (types.MethodType, Bound):
-        return found
-    getter = class_attribute(t, kind, "__get__")
-    if type(getter) not in DESCRIPTORS:
-        return t.call(getter, found, None if instance is MISSING else instance, owner)
-    if instance is MISSING:
-        return found
-    if isinstance(found, property):
-        return t.call(t.field(found, "fget"), instance)
-    if kind is _TUPLE_FIELD:
-        return t.contents(instance)[found.__reduce__()[1][0]]
-    if kind not in FIELDS:
-        raise unsupported(f"a {kind.__name__} attribute")
-    return _field(t, found, instance)
-
-
-def _field(t: Tracer, descriptor: Any, instance: Any) -> Any:
+@methods_of(*FIELDS)
+def _field(t: Tracer, method: Any, descriptor: Any, instance: Any, /, *rest: Any) -> Any:
+    instance = t.use(instance)
+    if method.__name__ != "__get__" or rest:
+        raise unsupported(f"{method.__name__} of a builtin descriptor")
     name = descriptor.__name__
     if name == "__class__":
         return type_of(t, instance)
@@ -214,9 +189,6 @@ def _field(t: Tracer, descriptor: Any, instance: Any) -> Any:
     ):
         raise unsupported(f"the attribute {name} of a {descriptor.__objclass__.__name__}")
     return t.field(instance, name)
-
-
-Tracer.bind = bind
 
 
 def _is_absence(t: Tracer, raised: Raised) -> bool:

@@ -11,7 +11,7 @@ from stillframe.runtime.modes import Untraceable, grad_mode
 from stillframe.runtime.promotion import as_array
 from stillframe.tracer.code.frames import Frame
 from stillframe.tracer.code.instructions import NULL
-from stillframe.tracer.interpreter import JOINED, Tracer, Yielded
+from stillframe.tracer.interpreter import BRANCH, JOINED, Tracer, Yielded, handles
 from stillframe.tracer.values import (
     MISSING,
     Raised,
@@ -23,8 +23,9 @@ from stillframe.tracer.values import (
 from stillframe.tracer.world import Arm
 
 
-def capture_branch(t: Tracer, condition: Any) -> Any:
-    """The top frame awaits the truth of `condition`. Returns its result, or JOINED if it goes on."""
+@handles(BRANCH)
+def _capture_branch(t: Tracer, condition: Any) -> Any:
+    """The top frame awaits the truth of `condition`. Gives its result, or JOINED to go on."""
     frame = t.frames[-1]
     site = id(frame.program.code), frame.pc
     if not equal(condition.size, 1):
@@ -69,9 +70,6 @@ def capture_branch(t: Tracer, condition: Any) -> Any:
     frame.locals = kept | {name: value for name, value in zip(names, local) if value is not MISSING}
     frame.stack, frame.pc = list(result), first.pc
     return JOINED
-
-
-Tracer.capture_branch = capture_branch
 
 
 def _trace_arm(t: Tracer, frame: Frame, truth: bool, join: int | None, arm: Arm) -> tuple[Any, ...]:
@@ -123,7 +121,7 @@ class _Merger:
             items = list(
                 map(self.merge, *((a.values(), b.values()) if type(a) is dict else (a, b)))
             )
-            merged = dict(zip(a, items)) if type(a) is dict else items
+            merged: Any = dict(zip(a, items)) if type(a) is dict else items
             merged = tuple.__new__(type(a), items) if isinstance(a, tuple) else merged
             self.joined[key] = self.t.note(merged)
         return self.joined.get(key)

@@ -21,7 +21,7 @@ from stillframe.tracer.semantics.arrays import call_method, leaf, member
 from stillframe.tracer.semantics.exceptions import exception_method
 from stillframe.tracer.semantics.lookup import (
     METHODS,
-    Bound,
+    bind,
     class_attribute,
     methods_of,
     required,
@@ -33,6 +33,7 @@ from stillframe.tracer.values import (
     CONTAINERS,
     DESCRIPTORS,
     MISSING,
+    Bound,
     Ref,
     builtin_base,
     is_leaf,
@@ -45,7 +46,8 @@ from stillframe.tracer.values import (
 
 # The standard modules that are language support. A call into any other is a break.
 _TRACED_MODULES = frozenset(
-    "abc collections _collections_abc contextlib dataclasses enum functools operator types typing".split()
+    "abc collections _collections_abc contextlib dataclasses enum functools operator".split()
+    + ["types", "typing"]
 )
 _STANDARD = ("<frozen ", sysconfig.get_path("stdlib"))
 _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
@@ -158,7 +160,7 @@ def _method(t: Tracer, method: Any, args: Sequence[Any], kwargs: dict[str, Any])
 def _descriptor(t: Tracer, descriptor: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A method of a builtin type."""
     owner, name = descriptor.__objclass__, descriptor.__name__
-    instance = t.use(args[0]) if args else None
+    instance: Any = t.use(args[0]) if args else None
     on_class = type(descriptor) is types.ClassMethodDescriptorType
     if not args or not issubclass(instance if on_class else type_of(t, instance), owner):
         raise would_raise(f"{owner.__name__}.{name} does not apply to this object")
@@ -194,10 +196,8 @@ def _builtin(t: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, An
 
 def _allocate(t: Tracer, base: type, kind: Any, args: Sequence[Any]) -> Any:
     """`base.__new__(kind, ...)`."""
-    known = (
-        base in _ALLOCATED
-        or issubclass(base, BaseException)
-        and not issubclass(base, OSError | BaseExceptionGroup)
+    known = base in _ALLOCATED or (
+        issubclass(base, BaseException) and not issubclass(base, OSError | BaseExceptionGroup)
     )
     if not known or not isinstance(kind, type) or issubclass(kind, Array):
         raise unsupported(f"making a {getattr(kind, '__name__', 'object')}")
@@ -221,7 +221,7 @@ def _object(t: Tracer, instance: Any, args: Sequence[Any], kwargs: dict[str, Any
 def _type_method(t: Tracer, descriptor: Any, kind: type, /, *args: Any, **kwargs: Any) -> Any:
     if descriptor.__name__ != "__call__":
         return fold(t, descriptor, kind, *args, **kwargs)
-    new = t.bind(class_attribute(t, kind, "__new__"), MISSING, kind)
+    new = bind(t, class_attribute(t, kind, "__new__"), MISSING, kind)
     instance = t.call(new, kind, *args, **kwargs)
     if not issubclass(type_of(t, instance), kind):
         return instance
@@ -274,7 +274,7 @@ def _forwarding_method(
         return t.invoke(t.field(instance, "__func__") if is_wrapper else instance, args, kwargs)
     if descriptor.__name__ != "__get__" or not args:
         raise unsupported(f"{descriptor.__name__} of a function")
-    return t.bind(instance, MISSING if t.use(args[0]) is None else args[0], object)
+    return bind(t, instance, MISSING if t.use(args[0]) is None else args[0], object)
 
 
 @methods_of(property)
@@ -355,8 +355,8 @@ def _getter_method(t: Tracer, descriptor: Any, getter: Any, target: Any = MISSIN
     return get(parts[0]) if len(parts) == 1 else tuple(map(get, parts))
 
 
-for _kind in (operator.itemgetter, operator.attrgetter, operator.methodcaller):
-    _register_getter(_kind)
+for _getter in (operator.itemgetter, operator.attrgetter, operator.methodcaller):
+    _register_getter(_getter)
 
 
 @handles(operator.call)

@@ -24,11 +24,8 @@ from stillframe.tracer.values import (
     would_raise,
 )
 
-_VIEWS = [
-    type(view)
-    for d in ({}, collections.OrderedDict())
-    for view in (d.keys(), d.values(), d.items())
-]  # type: ignore[attr-defined]
+_MAPPINGS: tuple[Any, ...] = {}, collections.OrderedDict()
+_VIEWS = [type(view) for each in _MAPPINGS for view in (each.keys(), each.values(), each.items())]
 _COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 
 

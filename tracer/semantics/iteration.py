@@ -16,11 +16,9 @@ from typing import Any
 
 from stillframe.runtime.modes import Untraceable
 from stillframe.tracer.code import operations
-from stillframe.tracer.code.frames import Frame
 from stillframe.tracer.code.operations import EXHAUSTED
 from stillframe.tracer.interpreter import Tracer, Yielded, handles
 from stillframe.tracer.semantics.lookup import (
-    Generator,
     class_attribute,
     defines,
     methods_of,
@@ -32,6 +30,7 @@ from stillframe.tracer.semantics.scalars import fold, is_scalar, plain
 from stillframe.tracer.values import (
     DESCRIPTORS,
     MISSING,
+    Generator,
     InternalFault,
     Raised,
     TraceSignal,
@@ -41,14 +40,6 @@ from stillframe.tracer.values import (
 )
 
 # Generators
-
-
-def _make_generator(t: Tracer, frame: Frame) -> Generator:
-    t.generators.append(Generator(frame))
-    return t.generators[-1]  # type: ignore[no-any-return]
-
-
-Tracer.generator = _make_generator
 
 
 def _resume(t: Tracer, generator: Generator, sent: Any = None, error: Any = None) -> Any:

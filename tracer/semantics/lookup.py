@@ -2,42 +2,31 @@
 
 from __future__ import annotations
 
+import collections
+import types
 from collections.abc import Callable
-from dataclasses import dataclass
-from types import GeneratorType, MethodType
 from typing import Any, TypeVar
+
+import numpy as np
 
 from stillframe.runtime.array import Array
 from stillframe.runtime.plain import PlainArray
-from stillframe.tracer.code.frames import Frame
 from stillframe.tracer.interpreter import Tracer
-from stillframe.tracer.values import MISSING, Ref, is_builtin_type, would_raise
+from stillframe.tracer.values import (
+    DESCRIPTORS,
+    FIELDS,
+    MISSING,
+    Bound,
+    Generator,
+    Ref,
+    Super,
+    is_builtin_type,
+    unsupported,
+    would_raise,
+)
 
-
-@dataclass(frozen=True, eq=False)
-class Bound:
-    function: Any
-    instance: Any
-
-    def __call__(self) -> None:
-        """Only so that builtins which insist on a callable will hold one."""
-        raise AssertionError("only the tracer calls its methods")
-
-
-@dataclass(frozen=True, eq=False)
-class Super:
-    owner: type
-    instance: Any
-
-
-@dataclass(eq=False)
-class Generator:
-    frame: Frame | None  # None once it has finished
-    started: bool = False
-    running: bool = False
-
-
-_STANDS_FOR = {Bound: MethodType, Super: super, Generator: GeneratorType}
+_TUPLE_FIELD = type(vars(collections.namedtuple("Sample", "field"))["field"])
+_STANDS_FOR = {Bound: types.MethodType, Super: super, Generator: types.GeneratorType}
 
 
 def type_of(t: Tracer, value: Any) -> Any:
@@ -83,11 +72,39 @@ def defines(t: Tracer, value: Any, name: str) -> bool:
     return class_attribute(t, type_of(t, value), name) is not MISSING
 
 
+def bind(t: Tracer, found: Any, instance: Any, owner: type) -> Any:
+    """`found.__get__(instance, owner)` if it has one. On a class, `instance` is MISSING."""
+    if not defines(t, found, "__get__"):
+        return found
+    found = t.use(found)
+    kind = type(found)
+    if kind is staticmethod:
+        return t.field(found, "__func__")
+    if kind is classmethod or kind is types.ClassMethodDescriptorType:
+        return Bound(t.field(found, "__func__") if kind is classmethod else found, owner)
+    if kind is types.FunctionType or kind in DESCRIPTORS or kind is type(np.sum):
+        return found if instance is MISSING else Bound(found, instance)
+    if kind in (types.MethodType, Bound):
+        return found
+    getter = class_attribute(t, kind, "__get__")
+    if type(getter) not in DESCRIPTORS:
+        return t.call(getter, found, None if instance is MISSING else instance, owner)
+    if instance is MISSING:
+        return found
+    if isinstance(found, property):
+        return t.call(t.field(found, "fget"), instance)
+    if kind is _TUPLE_FIELD:
+        return t.contents(instance)[found.__reduce__()[1][0]]
+    if kind not in FIELDS:
+        raise unsupported(f"a {kind.__name__} attribute")
+    return t.call(getter, found, instance)
+
+
 def special(t: Tracer, value: Any, name: str) -> Any:
     """A special method, found on the type alone and bound; or MISSING."""
     kind = type_of(t, value)
     found = class_attribute(t, kind, name)
-    return found if found is MISSING else t.bind(found, t.use(value), kind)
+    return found if found is MISSING else bind(t, found, t.use(value), kind)
 
 
 def required(t: Tracer, value: Any, name: str) -> Any:

@@ -10,7 +10,6 @@ from stillframe.runtime.plain import PlainArray, PlainScalar
 from stillframe.tracer.code import operations
 from stillframe.tracer.interpreter import Tracer, handles
 from stillframe.tracer.semantics.lookup import (
-    Bound,
     class_attribute,
     defines,
     required,
@@ -21,6 +20,7 @@ from stillframe.tracer.semantics.scalars import fold, is_scalar, plain
 from stillframe.tracer.values import (
     MISSING,
     SINGLETONS,
+    Bound,
     Ref,
     is_builtin_type,
     is_named,

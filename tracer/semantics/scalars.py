@@ -50,7 +50,7 @@ def is_scalar(value: Any) -> bool:
 def plain(t: Tracer, value: Any, leaf: Callable[[Any], Any] | None = None) -> Any:
     """Builtin data made real all the way down. `leaf` converts free numbers and arrays."""
     value = t.use(value)
-    kind = type(value)
+    kind: Any = type(value)
     if kind is Ref or isinstance(value, Array):
         if leaf is not None:
             return leaf(value)
@@ -120,7 +120,7 @@ def _text(t: Tracer, value: Any) -> str | None:
 
 
 def _as_size(t: Tracer, function: Any, args: list[Any]) -> Size | None:
-    """Linear arithmetic on ints stays symbolic, so that `x[i : i + 2]` is known to have two rows."""
+    """Linear arithmetic on ints stays symbolic, so `x[i : i + 2]` is known to have two rows."""
     if not all(type(arg.value if type(arg) is Ref else arg) is int for arg in args):
         return None
     scaled = function is operator.mul and any(type(arg) is int for arg in args)

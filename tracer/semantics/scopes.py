@@ -10,9 +10,16 @@ from stillframe.runtime.modes import Untraceable
 from stillframe.tracer.code import operations
 from stillframe.tracer.interpreter import Tracer, handles
 from stillframe.tracer.semantics.attributes import attribute
-from stillframe.tracer.semantics.lookup import Super, class_attribute, defines, type_of
+from stillframe.tracer.semantics.lookup import class_attribute, defines, type_of
 from stillframe.tracer.semantics.scalars import plain
-from stillframe.tracer.values import MISSING, is_builtin_type, natively, unsupported, would_raise
+from stillframe.tracer.values import (
+    MISSING,
+    Super,
+    is_builtin_type,
+    natively,
+    unsupported,
+    would_raise,
+)
 
 FRAME_READERS = (locals, vars, dir, eval, exec, breakpoint, super, sys._getframe)
 
