@@ -46,8 +46,8 @@ from stillframe.tracer.values import (
 
 # The standard modules that are language support. A call into any other is a break.
 _TRACED_MODULES = frozenset(
-    "abc collections _collections_abc contextlib dataclasses enum functools operator".split()
-    + ["types", "typing"]
+    "abc collections _collections_abc contextlib dataclasses enum functools"
+    " operator types typing".split()
 )
 _STANDARD = ("<frozen ", sysconfig.get_path("stdlib"))
 _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE

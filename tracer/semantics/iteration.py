@@ -303,7 +303,8 @@ _run_natively(itertools.starmap, "function iterables")
 _run_natively(itertools.product, "iterable")
 for _name in ("filterfalse", "takewhile", "dropwhile"):
     _run_natively(getattr(itertools, _name), "predicate iterable")
-for _name in "islice cycle pairwise batched tee permutations combinations combinations_with_replacement".split():
+_COMBINATORS = "permutations combinations combinations_with_replacement".split()
+for _name in ("islice", "cycle", "pairwise", "batched", "tee", *_COMBINATORS):
     if hasattr(itertools, _name):
         _run_natively(getattr(itertools, _name), "iterable constant")
 
