@@ -20,6 +20,7 @@ from stillframe.runtime.functions import (
     ufuncs,
 )
 from stillframe.runtime.functions.library import LIBRARY
+from stillframe.runtime.functions.table import as_sizes
 from stillframe.runtime.promotion import FreeFloat, as_array, copy_of
 
 _Method = Callable[..., Any]
@@ -90,22 +91,28 @@ class NDArrayLike(Array):
     var, std = reductions.var, reductions.std
     argmax, argmin, argsort = map(_delegated, (np.argmax, np.argmin, np.argsort))
     cumsum, cumprod, repeat, trace = map(_delegated, (np.cumsum, np.cumprod, np.repeat, np.trace))
-    ravel, flatten, squeeze, swapaxes = (
-        shapes.ravel,
-        shapes.flatten,
-        shapes.squeeze,
-        shapes.swapaxes,
-    )
+    squeeze, swapaxes = shapes.squeeze, shapes.swapaxes
     astype, clip, round = elementwise.astype, elementwise.clip, elementwise.round_
     dot, take, nonzero = products.dot, indexing.take, indexing.nonzero
     T, mT = property(shapes.transpose), property(shapes.matrix_transpose)
 
-    def copy(self) -> Self:
-        copied: Self = copy_of(self)
+    def copy(self, order: str = "C") -> Self:
+        copied: Self = elementwise.in_order(copy_of(self), order)
         return copied
 
-    def reshape(self, *shape: Any) -> Any:
-        return shapes.reshape(self, shape[0] if len(shape) == 1 else shape)
+    def reshape(self, *shape: Any, order: str = "C") -> Any:
+        if not shape:
+            raise TypeError("reshape() takes exactly 1 argument (0 given)")
+        sizes = as_sizes(shape[0] if len(shape) == 1 else shape)
+        if elementwise.is_column_major(order):
+            return shapes.reshape(self.T, sizes[::-1]).T
+        return shapes.reshape(self, sizes)
+
+    def ravel(self, order: str = "C") -> Any:
+        return shapes.ravel(self.T if elementwise.is_column_major(order) else self)
+
+    def flatten(self, order: str = "C") -> Any:
+        return shapes.flatten(self.T if elementwise.is_column_major(order) else self)
 
     def transpose(self, *axes: Any) -> Any:
         return shapes.transpose(self, axes[0] if len(axes) == 1 else axes or None)

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from stillframe.ir.op import Op
-from stillframe.ir.ops.views import inverse, permute, reshape
-from stillframe.ir.sizes import Size, example
+from stillframe.ir.ops.elementwise import ON_SCALARS, check_numeric
+from stillframe.ir.ops.views import broadcast, inverse, permute, reshape
+from stillframe.ir.sizes import Size, Symbolic, example
 from stillframe.runtime.array import Array
+from stillframe.runtime.functions import elementwise, library, shapes
+from stillframe.runtime.functions.table import as_size
 from stillframe.runtime.methods import NDArrayLike
 from stillframe.runtime.modes import Untraceable
-from stillframe.runtime.promotion import copy_of
+from stillframe.runtime.promotion import as_array, copy_of, result_dtype
 
 
 class PlainArray(NDArrayLike):
@@ -25,6 +28,10 @@ class PlainArray(NDArrayLike):
 
     def _new(self, data: Any) -> Any:
         return PlainArray(data)
+
+    def _literal(self, value: Any) -> Any:
+        check_numeric(value.dtype)
+        return super()._literal(value)
 
     def _adopt(self, other: Any) -> Any:
         if not isinstance(other, PlainArray):
@@ -50,6 +57,61 @@ class PlainArray(NDArrayLike):
             return other
         return permute(copy_of(permute(other, to=order)), to=inverse(order))
 
+    # Methods that Tensors lack
+
+    @property
+    def real(self) -> Any:
+        if self.dtype.kind == "c":
+            self._real("a view of the real parts")
+        return self
+
+    def conjugate(self) -> Any:
+        return elementwise.call(np.conjugate, self) if self.dtype.kind == "c" else self
+
+    conj = conjugate
+
+    def sort(self, axis: Any = -1, *args: Any, **kwargs: Any) -> None:
+        self._write(library.call("sort", 1, self, as_size(axis), *args, **kwargs))
+
+    def diagonal(self, offset: Any = 0) -> Any:
+        """A read-only view, which only a matrix in one piece of memory can give here."""
+        if self.ndim != 2 or not (shapes.is_row_major(self) or shapes.is_row_major(self.T)):
+            raise ValueError("only the diagonal of a contiguous matrix is traced")
+        offset = int(as_size(offset))
+        if not shapes.is_row_major(self):
+            return self.T.diagonal(-offset)
+        corner = self[max(-offset, 0) :, max(offset, 0) :]
+        width, count = int(self.shape[1]), min(corner.shape)
+        start = offset if offset >= 0 else -offset * width
+        found = self.ravel()[start :: width + 1][:count]
+        return broadcast(found, to=found.shape)
+
+
+def _diag(v: Any, k: Any = 0) -> Any:
+    is_matrix = isinstance(v, PlainArray) and v.ndim == 2
+    return v.diagonal(k) if is_matrix else library.call("diag", 1, v, k)
+
+
+library.LIBRARY[np.diag] = _diag
+
+
+def _scalar_operator(ufunc: np.ufunc, name: str) -> Callable[..., Any]:
+    """NumPy's scalars do their own arithmetic when one has the dtype of the result."""
+    inherited = getattr(PlainArray, name)
+
+    def method(self: Any, *others: Any) -> Any:
+        values = [*others, self] if name.startswith("__r") else [self, *others]
+        if not all(isinstance(v, PlainScalar | np.integer | int | Symbolic) for v in values):
+            return inherited(self, *others)
+        values = [as_array(v, self) if isinstance(v, np.integer) else v for v in values]
+        dtype, own = result_dtype(self, values), [v.dtype for v in values if isinstance(v, Array)]
+        if dtype.kind not in "iu" or dtype not in own or own[0].kind == "b":
+            return inherited(self, *others)
+        operands = [as_array(value, self, dtype) for value in values]
+        return self._apply(ON_SCALARS[ufunc], operands, {})._as_result()
+
+    return method
+
 
 class PlainScalar(PlainArray):
     """A NumPy scalar: a 0-d array that cannot change, and of which there are no views."""
@@ -69,14 +131,31 @@ class PlainScalar(PlainArray):
     def _write(self, value: Array) -> None:
         raise TypeError("a NumPy scalar cannot be written to")
 
-    def astype(self, dtype: Any) -> Any:  # type: ignore[override]
-        return super().astype(dtype)._as_result()
+    __add__, __radd__ = (_scalar_operator(np.add, name) for name in ("__add__", "__radd__"))
+    __sub__, __rsub__ = (_scalar_operator(np.subtract, name) for name in ("__sub__", "__rsub__"))
+    __mul__, __rmul__ = (_scalar_operator(np.multiply, name) for name in ("__mul__", "__rmul__"))
+    __neg__ = _scalar_operator(np.negative, "__neg__")
+    __abs__ = _scalar_operator(np.absolute, "__abs__")
 
-    def copy(self) -> Any:
+    def __pow__(self, other: Any) -> Any:
+        if self.dtype.kind == "f" and type(other) is float and other == 0.5:
+            # A scalar calls pow(), which is the square root except at -inf and -0.0.
+            return elementwise.call(np.sqrt, elementwise.select(self == -np.inf, np.inf, self + 0))
+        return PlainArray.__pow__(self, other)
+
+    def __round__(self, ndigits: Any = None) -> Any:
+        if ndigits is None:
+            self._real("round()")
+        return self.round(ndigits)
+
+    def copy(self) -> Any:  # type: ignore[override]
         return self
 
-    def reshape(self, *shape: Any) -> Any:
-        return super().reshape(*shape)._as_result()
+    def reshape(self, *shape: Any, order: str = "C") -> Any:
+        return super().reshape(*shape, order=order)._as_result()
+
+    def transpose(self) -> Any:
+        return self
 
     T = property(copy)
 

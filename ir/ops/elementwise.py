@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -55,9 +56,16 @@ def _is_float(x: Element) -> bool:
 
 # Conversion and choice
 
+
+def check_numeric(dtype: DType) -> DType:
+    if dtype.kind not in "biufc" or not dtype.isnative:
+        raise TypeError(f"arrays of dtype {dtype} are not supported")
+    return dtype
+
+
 cast = Elementwise(
     name="cast",
-    infer=lambda x, dtype: ArrayType(dtype, x.shape),
+    infer=lambda x, dtype: ArrayType(check_numeric(dtype), x.shape),
     array=lambda xp, x, dtype: x.astype(dtype, order="C"),
     scalar=lambda k, x, dtype: k.cast(x, dtype),
     grads=(lambda g: g,),
@@ -147,6 +155,42 @@ remainder = _declare(
     kinds="iu",
 )
 
+
+def _on_scalars(ufunc: np.ufunc, function: Any, wrapped: Callable[..., Element]) -> Elementwise:
+    """Integer arithmetic between NumPy scalars, which warns where arrays wrap in silence."""
+    plain: Any = BY_UFUNC[ufunc]
+
+    def scalar(k: Emitter, *operands: Element) -> Element:
+        out: Element = plain.scalar(k, *operands)
+        k.warn("over", wrapped(k, out, *operands))
+        return out
+
+    return Elementwise(
+        name=f"scalar_{plain.name}",
+        infer=plain.infer,
+        array=lambda xp, *arrays: xp.asarray(function(*(x[()] for x in arrays))),
+        scalar=scalar,
+        kinds="iu",
+    )
+
+
+def _product_wrapped(k: Emitter, out: Element, x: Element, y: Element) -> Element:
+    """Wrapping moves a product by a multiple of 2 ** bits; rounding moves it far less."""
+    real_out, real_x, real_y = (k.cast(each, np.dtype(np.float64)) for each in (out, x, y))
+    return k.call("fabs", real_x * real_y - real_out) > 2.0 ** (8 * x.dtype.itemsize - 1)
+
+
+ON_SCALARS: dict[np.ufunc, Elementwise] = {
+    ufunc: _on_scalars(ufunc, function, wrapped)
+    for ufunc, function, wrapped in (
+        (np.add, operator.add, lambda k, out, x, y: (out < x) ^ (y < 0)),
+        (np.subtract, operator.sub, lambda k, out, x, y: (out > x) ^ (y < 0)),
+        (np.multiply, operator.mul, _product_wrapped),
+        (np.negative, operator.neg, lambda k, out, x: (x != 0) & ((out < 0) == (x < 0))),
+        (np.absolute, operator.abs, lambda k, out, x: out < 0),
+    )
+}
+
 # Rounding
 
 floor, ceil, trunc, rint = (
@@ -162,6 +206,10 @@ def _power_base_grad(g: Value, x: Value, y: Value) -> Value:
 
 power = _math(
     np.power, "pow", _power_base_grad, lambda g, out, x: g * out * log(where(x == 0, 1, x))
+)
+# For signed integers, where a negative exponent is an error.
+checked_power = Elementwise(
+    name="checked_power", infer=power.infer, array=power.array, may_fail=True
 )
 sqrt = _math(np.sqrt, "sqrt", lambda g, out: g / (2 * out))
 exp = _math(np.exp, "exp", lambda g, out: g * out)

@@ -10,7 +10,7 @@ from stillframe.ir.ops.sources import iota
 from stillframe.ir.sizes import Symbolic
 from stillframe.runtime.array import Array
 from stillframe.runtime.functions import elementwise, shapes
-from stillframe.runtime.functions.table import NUMPY, as_shape, implements
+from stillframe.runtime.functions.table import NUMPY, as_shape, implements, known_integer
 from stillframe.runtime.promotion import as_array, copy_of, leader
 
 
@@ -25,7 +25,10 @@ def filled(like: Array, shape: Any, value: int, dtype: Any = None) -> Any:
 def arange(like: Array, start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
     if stop is None:
         start, stop = 0, start
-    if not all(type(bound) in (int, Symbolic) for bound in (start, stop, step)):
+    start, stop, step = (_widened(bound) for bound in (start, stop, step))
+    integral = all(type(bound) in (int, Symbolic) for bound in (start, stop, step))
+    may_not_fit = dtype is not None and np.dtype(dtype).char not in "ilqfd"
+    if not integral or may_not_fit:
         values = np.arange(*(_plain(bound) for bound in (start, stop, step)), dtype=dtype)
         narrow = dtype is None and values.dtype == np.float64
         return like._literal(values.astype(like._default_float) if narrow else values)
@@ -42,6 +45,11 @@ def arange(like: Array, start: Any, stop: Any = None, step: Any = 1, dtype: Any 
     return as_array(values, like, dtype)
 
 
+def _widened(bound: Any) -> Any:
+    """A NumPy integer bound acts as a Python int, unless the two promote to a float."""
+    return bound if getattr(bound, "dtype", None) == np.uint64 else known_integer(bound)
+
+
 def _plain(bound: Any) -> Any:
     if isinstance(bound, Symbolic):
         return int(bound)
@@ -51,22 +59,35 @@ def _plain(bound: Any) -> Any:
 
 
 @implements(np.full_like)
-def full_like(a: Any, fill_value: Any, dtype: Any = None) -> Any:
+def full_like(
+    a: Any, fill_value: Any, dtype: Any = None, order: Any = "K", *, shape: Any = None
+) -> Any:
     a = as_array(a)
-    result = full(a, a.shape, fill_value, a.dtype if dtype is None else dtype)
-    return a._laid_out_like(result)
+    result = full(
+        a, a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype
+    )
+    if order != "K":
+        return elementwise.in_order(result, order)
+    return a._laid_out_like(result) if result.ndim == a.ndim else result
+
+
+@implements(np.full)
+def _full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C") -> Any:
+    return elementwise.in_order(full(leader(), shape, fill_value, dtype), order)
 
 
 def _register_fills(value: int, new: Callable[..., Any], like: Callable[..., Any]) -> None:
-    NUMPY[new] = lambda shape, dtype=None: filled(leader(), shape, value, dtype)
-    NUMPY[like] = lambda a, dtype=None: full_like(a, value, dtype)
+    @implements(new)
+    def fill(shape: Any, dtype: Any = None, order: Any = "C") -> Any:
+        return elementwise.in_order(filled(leader(), shape, value, dtype), order)
+
+    NUMPY[like] = lambda a, *args, **kwargs: full_like(a, value, *args, **kwargs)
 
 
 _register_fills(0, np.zeros, np.zeros_like)
 _register_fills(0, np.empty, np.empty_like)
 _register_fills(1, np.ones, np.ones_like)
-NUMPY[np.ndarray] = NUMPY[np.empty]
-NUMPY[np.full] = lambda shape, fill_value, dtype=None: full(leader(), shape, fill_value, dtype)
+NUMPY[np.ndarray] = lambda shape, dtype=None, *, order="C": NUMPY[np.empty](shape, dtype, order)
 NUMPY[np.arange] = lambda *args, **kwargs: arange(leader(), *args, **kwargs)
 
 
@@ -76,11 +97,63 @@ def asarray(a: Any, dtype: Any = None) -> Any:
 
 
 @implements(np.array)
-def array(object: Any, dtype: Any = None) -> Any:
-    return elementwise.copy(asarray(object, dtype))
+def array(
+    object: Any, dtype: Any = None, *, copy: Any = True, order: Any = "K", ndmin: int = 0
+) -> Any:
+    a = asarray(object, dtype)
+    if copy is True:
+        a = elementwise.copy(a, order)
+    elif copy is not None or order != "K":
+        raise TypeError("whether this array() copies depends on the layout")
+    return a if a.ndim >= ndmin else views.reshape(a, to=(1,) * (ndmin - a.ndim) + a.shape)
 
 
 @implements(np.ascontiguousarray)
 def ascontiguousarray(a: Any, dtype: Any = None) -> Any:
     a = NUMPY[np.atleast_1d](asarray(a, dtype))
     return a if shapes.is_row_major(a) else copy_of(a)
+
+
+@implements(np.asfortranarray)
+def asfortranarray(a: Any, dtype: Any = None) -> Any:
+    a = NUMPY[np.atleast_1d](asarray(a, dtype))
+    return a if shapes.is_row_major(a.T) else copy_of(a.T).T
+
+
+@implements(np.fill_diagonal)
+def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
+    if a.ndim < 2 or (a.ndim > 2 and len(set(map(int, a.shape))) > 1):
+        raise ValueError("the array must be a matrix, or have all its axes of one length")
+    period, values = int(a.shape[1]) + 1, shapes.ravel(as_array(val, a, a.dtype))
+    count = int(a.shape[0] if wrap else min(a.shape))
+    rows = [row for row in range(count) if row % period < period - 1]
+    if values.size == 0:
+        return
+    if values.size != 1:
+        values = values[[at % int(values.size) for at in range(len(rows))]]
+    a[(rows, *[[row % period for row in rows]] * (a.ndim - 1))] = values
+
+
+@implements(np.indices)
+def indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
+    shape = as_shape(dimensions)
+    axes = _open_mesh([arange(leader(), size, dtype=dtype) for size in shape])
+    return axes if sparse else shapes.stack([views.broadcast(each, to=shape) for each in axes])
+
+
+@implements(np.ix_)
+def ix_(*args: Any) -> tuple[Any, ...]:
+    like = leader(args)
+    vectors = [as_array(each, like) for each in args]
+    if any(each.ndim != 1 for each in vectors):
+        raise ValueError("Cross index must be 1 dimensional")
+    vectors = [as_array(v, like, np.intp) if v.size == 0 else v for v in vectors]
+    return _open_mesh([v.nonzero()[0] if v.dtype == bool else v for v in vectors])
+
+
+def _open_mesh(vectors: list[Any]) -> tuple[Any, ...]:
+    """Each vector along an axis of its own."""
+    return tuple(
+        views.reshape(each, to=(1,) * at + each.shape + (1,) * (len(vectors) - at - 1))
+        for at, each in enumerate(vectors)
+    )

@@ -9,19 +9,24 @@ from stillframe.ir.autodiff import saves_operands
 from stillframe.ir.ops import elementwise as ops
 from stillframe.ir.types import BOOL, DType, check_broadcasts_to
 from stillframe.runtime.array import Array
-from stillframe.runtime.functions.table import implements
+from stillframe.runtime.functions import library
+from stillframe.runtime.functions.table import as_size, implements
 from stillframe.runtime.modes import grad_mode
 from stillframe.runtime.promotion import as_array, copy_of, kind_of, operands, result_dtype
 
 
 def call(ufunc: np.ufunc, *args: Any, out: Any = None, where: Any = True, dtype: Any = None) -> Any:
     if len(args) == ufunc.nin + 1 and out is None:
+        if ufunc in (np.maximum, np.minimum) and not hasattr(args[-1], "requires_grad"):
+            raise TypeError("NumPy warns that a third argument is out=, and no operand")
         *inputs, out = args
         args = tuple(inputs)
     if isinstance(out, tuple):
         (out,) = out
-    op = ops.BY_UFUNC[ufunc]
     like, values = operands(*args)
+    if ufunc is np.power and _is_half(args[1]) and _is_floating(values[0]) and dtype is None:
+        ufunc, values = np.sqrt, values[:1]  # as NumPy's loop does; they differ at -inf and -0.0
+    op = ops.BY_UFUNC[ufunc]
     if ufunc in _COMPARISONS:
         values = [_comparable(*values), _comparable(*values[::-1])]
     if out is not None and saves_operands(op):
@@ -30,6 +35,8 @@ def call(ufunc: np.ufunc, *args: Any, out: Any = None, where: Any = True, dtype:
     loop = _loop(ufunc, None if dtype is None else np.dtype(dtype), *kinds)
     if dtype is None:
         loop = tuple(like._limit(each, kinds) for each in loop)
+    if op is ops.power and loop[1].kind == "i" and not (type(args[1]) is int and args[1] >= 0):
+        op = ops.checked_power
     values = [as_array(value, like, each) for value, each in zip(values, loop)]
     if where is True:
         result = like._apply_in_layout(op, values, {})._as_result()
@@ -38,10 +45,20 @@ def call(ufunc: np.ufunc, *args: Any, out: Any = None, where: Any = True, dtype:
         raise TypeError("where= needs out=, or the other elements would be uninitialised")
     # NumPy skips the masked elements, so they must neither warn nor fail.
     mask = as_mask(where, like)
+    harmless = 2 if ufunc is np.arccosh else 0.5
     values = [
-        select(mask, v, as_array(0.5 if v.dtype.kind == "f" else 1, like, v.dtype)) for v in values
+        select(mask, v, as_array(harmless if v.dtype.kind in "fc" else 1, like, v.dtype))
+        for v in values
     ]
     return deliver(select(mask, checked_cast(like._apply(op, values, {}), out), out), out)
+
+
+def _is_half(value: Any) -> bool:
+    return type(value) is float and value == 0.5
+
+
+def _is_floating(value: Any) -> bool:
+    return isinstance(value, Array) and value.dtype.kind == "f"
 
 
 _COMPARISONS = {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal}
@@ -101,7 +118,7 @@ def deliver(result: Any, out: Any) -> Any:
 def power(x: Any, y: Any, out: Any = None) -> Any:
     """The `**` operator, which for some exponents is another function."""
     if isinstance(x, Array) and type(y) in (int, float):
-        if x.dtype.kind == "f" and y in _POWERS and (y == 2 or x.ndim):
+        if x.dtype.kind == "f" and y in _POWERS:
             return call(_POWERS[y], x, out=out)
         if y == 2 and type(y) is int:
             return call(np.square, x, out=out)
@@ -124,19 +141,34 @@ def select(condition: Any, x: Any, y: Any, /) -> Any:
 
 
 @implements(np.astype)
-def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Any:
-    dtype = np.dtype(dtype)
-    if dtype.kind not in "biufc" or not dtype.isnative:
-        raise TypeError(f"arrays of dtype {dtype} are not supported")
-    if not copy and x.dtype == dtype:
+def astype(x: Any, /, dtype: Any, order: Any = "K", *, copy: bool = True) -> Any:
+    dtype = ops.check_numeric(np.dtype(dtype))
+    if order != "K":
+        if not copy:
+            raise TypeError("astype() takes an order only when it copies")
+        result = in_order(x._apply(ops.cast, [x], {"dtype": dtype}), order)
+    elif not copy and x.dtype == dtype:
         return x
-    return x._apply_in_layout(ops.cast, [x], {"dtype": dtype})
+    else:
+        result = x._apply_in_layout(ops.cast, [x], {"dtype": dtype})
+    return result if x._as_array() is x else result._as_result()
+
+
+def is_column_major(order: Any) -> bool:
+    if order not in ("C", "F"):
+        raise ValueError(f'the order must be "C" or "F", not {order!r}')
+    return bool(order == "F")
+
+
+def in_order(fresh: Any, order: Any) -> Any:
+    """A new row-major array, in the memory order asked for."""
+    return copy_of(fresh.T).T if is_column_major(order) and fresh.ndim > 1 else fresh
 
 
 @implements(np.copy)
-def copy(a: Any) -> Any:
-    a = as_array(a)
-    return astype(a, a.dtype)
+def copy(a: Any, order: Any = "K") -> Any:
+    a = as_array(a)._as_array()
+    return astype(a, a.dtype, order)
 
 
 @implements(np.clip)
@@ -145,6 +177,14 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **named:
     if named:
         raise TypeError(f"clip() got an unexpected keyword argument {next(iter(named))!r}")
     result = as_array(a)
+    if result.dtype.kind in "iu":  # a bound that the dtype cannot reach is no bound
+        limits = np.iinfo(result.dtype)
+        low = None if type(low) is int and low <= limits.min else low
+        high = None if type(high) is int and high >= limits.max else high
+    if low is not None and high is not None:
+        like, values = operands(result, low, high)
+        dtype = result_dtype(like, values)
+        result, low, high = (as_array(value, like, dtype) for value in values)
     if low is None and high is None:
         result = call(np.positive, result)
     if low is not None:
@@ -155,12 +195,17 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **named:
 
 
 @implements(np.round, np.around)
-def round_(a: Any, decimals: int = 0) -> Any:
+def round_(a: Any, decimals: int = 0, out: Any = None) -> Any:
     a = as_array(a)
+    if out is not None:
+        return library.overwrite(out, round_(a, decimals))
     if a.dtype.kind != "f" or a.dtype.itemsize < 4:
-        raise TypeError(f"round is not supported for {a.dtype}")
+        if hasattr(a, "requires_grad"):
+            raise TypeError(f"round is not supported for {a.dtype}")
+        return library.call("round", 1, a, decimals)
+    decimals = int(as_size(decimals))
     if decimals == 0:
         return call(np.rint, a)
-    scale = 10.0 ** abs(int(decimals))
+    scale = 10.0 ** abs(decimals)
     there, back = (np.multiply, np.divide) if decimals > 0 else (np.divide, np.multiply)
     return call(back, call(np.rint, call(there, a, scale)), scale)

@@ -3,61 +3,94 @@
 import functools
 import operator
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from stillframe.ir.graph import Node, result
 from stillframe.ir.ops.library import Arguments, Operand, library
-from stillframe.ir.sizes import Symbolic
-from stillframe.ir.types import ArrayType
+from stillframe.ir.ops.views import inverse, permute
+from stillframe.ir.sizes import Symbolic, example
+from stillframe.ir.types import ArrayType, same_shape
 from stillframe.runtime.array import Array
+from stillframe.runtime.functions.table import known_integer
 from stillframe.runtime.modes import grad_mode, open_recording
-from stillframe.runtime.promotion import FreeFloat, leader
+from stillframe.runtime.promotion import FreeFloat, copy_of, leader
 
 # By how many leading arguments may be arrays. The types of the results must follow from the types
 # of those and the values of the others, never from the data.
 _NAMES = {
-    0: "eye identity tri linspace logspace geomspace hanning hamming blackman fft.fftfreq"
-    " fft.rfftfreq",
-    1: "sort argsort partition argpartition argmax argmin cumsum cumprod diff gradient median"
-    " percentile quantile ptp trace triu tril tile repeat pad count_nonzero nan_to_num angle"
-    " sinc nansum nanprod nanmean nanvar nanstd nanmax nanmin nanmedian nancumsum histogram"
-    " column_stack dstack vander diag delete"
+    0: "eye identity tri hanning hamming blackman fft.fftfreq fft.rfftfreq triu_indices"
+    " tril_indices",
+    1: "sort argsort partition argpartition argmax argmin cumsum cumprod diff median ptp trace"
+    " triu tril tile repeat pad count_nonzero nan_to_num angle sinc nansum nanprod nanmean nanvar"
+    " nanstd nanmax nanmin nanmedian nancumsum nanargmax nanargmin unravel_index column_stack"
+    " dstack vander diag delete"
     " linalg.inv linalg.pinv linalg.det linalg.slogdet linalg.cholesky linalg.norm linalg.qr"
     " linalg.svd linalg.eigh linalg.eigvalsh linalg.matrix_power linalg.multi_dot"
     " fft.fft fft.ifft fft.rfft fft.irfft fft.fft2 fft.ifft2 fft.rfft2 fft.irfft2 fft.fftn"
     " fft.ifftn fft.fftshift fft.ifftshift",
     2: "cov corrcoef convolve correlate cross kron inner vdot tensordot searchsorted digitize"
-    " isin isclose polyval append average trapezoid linalg.solve",
-    3: "interp",
-    32: "einsum meshgrid",
+    " isin isclose polyval append trapezoid linalg.solve linspace logspace geomspace percentile"
+    " quantile nanpercentile nanquantile",
+    3: "interp select",
+    32: "einsum meshgrid gradient",
 }
+# The same for keywords, in every function that has them.
+_ARRAY_KEYWORDS = frozenset(
+    "weights fweights aweights prepend append x y dx q start stop range left right rtol atol"
+    " constant_values default values where initial".split()
+)
+
+
+class _Call(Arguments):
+    """Arguments among which the operands at `floats` are Python floats, and promote as such."""
+
+    floats: Sequence[int] = ()
+
+    def call(self, xp: Any, function: str, arrays: Sequence[Any]) -> Any:
+        if self.floats:
+            arrays = [float(x) if at in self.floats else x for at, x in enumerate(arrays)]
+        if not function.endswith(".at"):
+            return super().call(xp, function, arrays)
+        changed = arrays[0].copy()  # a graph's values never change
+        super().call(xp, function, [changed, *arrays[1:]])
+        return changed
 
 
 def call(function: str, arity: int, /, *args: Any, **kwargs: Any) -> Any:
     """Add the call to the open trace."""
-    like = leader(args)
+    out = kwargs.get("out")
+    if out is not None:
+        kwargs["out"] = None  # still passed, since not every function takes it
+    like = leader(args, list(kwargs.values()))
     arrays: list[Any] = []
+    floats: list[int] = []
 
     def abstract(value: Any, may_be_array: bool) -> Any:
         if type(value) in (list, tuple):
             return type(value)(abstract(item, may_be_array) for item in value)
+        if isinstance(value, FreeFloat) and may_be_array:
+            floats.append(len(arrays))
+            value = like._new(value.node)
         if isinstance(value, Array) and may_be_array:
             arrays.append(value)
             return Operand(len(arrays) - 1)
+        if isinstance(value, Array) and known_integer(value) is not value:
+            return value.dtype.type(int(known_integer(value)))
         if isinstance(value, Array | FreeFloat):
             raise TypeError(f"this argument of np.{function} must be a constant")
         return int(value) if isinstance(value, Symbolic) else value
 
-    arguments = Arguments(
+    arguments = _Call(
         [abstract(value, position < arity) for position, value in enumerate(args)],
-        {name: abstract(value, name == "weights") for name, value in kwargs.items()},
+        {name: abstract(value, name in _ARRAY_KEYWORDS) for name, value in kwargs.items()},
     )
-    if kwargs.get("overwrite_input") or not kwargs.get("copy", True):
+    arguments.floats = floats
+    if _overwrites(function, args, kwargs):
         raise TypeError(f"np.{function} would overwrite its argument")
-    sample = _probe(function, arguments, arrays)
+    sample, returned = _probe(function, arguments, arrays)
     several = isinstance(sample, tuple | list)
     samples = sample if several else [sample]
     check_constant(function, arrays, samples)
@@ -67,9 +100,42 @@ def call(function: str, arity: int, /, *args: Any, **kwargs: Any) -> Any:
     node = Node(library, *values, **attrs)
     open_recording().checks.append(node)
     nodes = [Node(result, node, index=at) for at in range(len(types))] if several else [node]
-    outs = [like._new(each) for each in nodes]
-    outs = [o._as_result() if isinstance(s, np.generic) else o for o, s in zip(outs, samples)]
+    outs = [
+        returned[id(each)] if id(each) in returned else _resembling(each, like._new(node))
+        for each, node in zip(samples, nodes)
+    ]
+    if out is not None:
+        return overwrite(out, outs[0] if not several else None)
     return getattr(sample, "_make", type(sample))(outs) if several else outs[0]
+
+
+def _overwrites(function: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    position = 3 if "median" in function else 4 if function.endswith("ntile") else len(args)
+    overwrite_input = args[position] if position < len(args) else kwargs.get("overwrite_input")
+    return bool(overwrite_input or not kwargs.get("copy", True))
+
+
+def _resembling(sample: Any, array: Any) -> Any:
+    """A fresh `array`, as a scalar if `sample` is one, else in the memory order of `sample`."""
+    if isinstance(sample, np.generic):
+        return array._as_result()
+    if sample.flags.c_contiguous or hasattr(array, "requires_grad"):
+        return array  # a Tensor's results are always row-major
+    order = _axis_order(sample.strides)
+    return permute(copy_of(permute(array, to=order)), to=inverse(order))
+
+
+def _axis_order(strides: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis])))
+
+
+def overwrite(out: Any, value: Any) -> Any:
+    """`out=`, where no cast is involved. With one, NumPy would also compute in another dtype."""
+    fits = isinstance(out, Array) and isinstance(value, Array) and out.dtype == value.dtype
+    if not fits or not same_shape(out.shape, value.shape):
+        raise ValueError("out must be an array with the dtype and the shape of the result")
+    out._write(out._adopt(value))
+    return out
 
 
 def check_constant(function: str, arrays: Iterable[Any], results: Iterable[Any]) -> None:
@@ -79,28 +145,53 @@ def check_constant(function: str, arrays: Iterable[Any], results: Iterable[Any])
         raise NotImplementedError(f"np.{function} has no gradient; detach() its arguments first")
 
 
-def _probe(function: str, arguments: Arguments, arrays: list[Any]) -> Any:
-    """The type rule: try the call on arrays that no function objects to."""
+def _probe(function: str, arguments: Arguments, arrays: list[Any]) -> tuple[Any, dict[int, Any]]:
+    """The type rule: try the call on arrays that no function objects to.
+
+    Also gives, by the id of a result, each argument that the call hands back as it is.
+    """
 
     def stand_in(array: Any) -> Any:
         shape = tuple(map(int, array.shape))
         if len(shape) < 2:
             return np.ones(shape, array.dtype)
-        return np.broadcast_to(np.eye(*shape[-2:], dtype=array.dtype), shape).copy()
+        order = _axis_order([example(stride) for stride in array._strides()])
+        made = np.empty([shape[axis] for axis in order], array.dtype).transpose(inverse(order))
+        made[...] = np.eye(*shape[-2:], dtype=array.dtype)
+        return made
 
     stand_ins = [stand_in(array) for array in arrays]
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         sample = arguments.call(np, function, stand_ins)
+    returned = {}
     for each in sample if isinstance(sample, tuple | list) else [sample]:
         if not isinstance(each, np.ndarray | np.generic) or each.dtype.kind not in "biufc":
             raise TypeError(f"np.{function} does not return a numeric array here")
-        if any(each is given or np.may_share_memory(each, given) for given in stand_ins):
-            raise TypeError(f"np.{function} returns a view here")
-    return sample
+        for given, array in zip(stand_ins, arrays):
+            if each is given and each.ndim and not hasattr(leader(arrays), "requires_grad"):
+                returned[id(each)] = array
+            elif each is given or np.may_share_memory(each, given):
+                raise TypeError(f"np.{function} returns a view here")
+    return sample, returned
 
 
-LIBRARY = {
+def _histogram(a: Any, bins: Any = 10, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(bins, str):
+        raise TypeError("the number of bins depends on the data")
+    has_edges = isinstance(bins, list | tuple) or (isinstance(bins, Array) and bins.ndim > 0)
+    return call("histogram", 2 if has_edges else 1, a, bins, *args, **kwargs)
+
+
+def _average(a: Any, axis: Any = None, weights: Any = None, **kwargs: Any) -> Any:
+    return call("average", 1, a, axis, weights=weights, **kwargs)
+
+
+def _insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
+    return call("insert", 1, arr, obj, axis=axis, values=values)
+
+
+LIBRARY: dict[Any, Callable[..., Any]] = {
     operator.attrgetter(name)(np): functools.partial(call, name, arity)
     for arity, names in _NAMES.items()
     for name in names.split()
-}
+} | {np.histogram: _histogram, np.average: _average, np.insert: _insert}

@@ -7,9 +7,10 @@ import numpy as np
 from stillframe.ir.ops import reductions, views
 from stillframe.ir.sizes import product
 from stillframe.ir.types import same_shape
-from stillframe.runtime.functions import elementwise, shapes
+from stillframe.runtime.array import Array
+from stillframe.runtime.functions import elementwise, library, shapes
 from stillframe.runtime.functions.table import implements
-from stillframe.runtime.promotion import as_array, leader, result_dtype
+from stillframe.runtime.promotion import as_array, copy_of, leader, result_dtype
 
 
 def matmul(x: Any, y: Any, /, out: Any = None) -> Any:
@@ -35,11 +36,17 @@ def matmul(x: Any, y: Any, /, out: Any = None) -> Any:
 
 
 @implements(np.dot)
-def dot(a: Any, b: Any) -> Any:
+def dot(a: Any, b: Any, out: Any = None) -> Any:
+    if out is not None:
+        if not isinstance(out, Array) or not shapes.is_row_major(out):
+            raise ValueError("dot: out must be a row-major array")
+        return library.overwrite(out, dot(*elementwise.spare([a, b], out)))._as_result()
     like = leader(a, b)
     a, b = as_array(a, like), as_array(b, like)
     if a.ndim == 0 or b.ndim == 0:
-        return elementwise.call(np.multiply, a, b)
+        scaled = elementwise.call(np.multiply, a, b)
+        by_blas = scaled.ndim == 2 and scaled.dtype.char in "fdFD"  # whose results are row-major
+        return copy_of(scaled) if by_blas and not shapes.is_row_major(scaled) else scaled
     if b.ndim <= 2:
         return matmul(a, b)
     inner = shapes.moveaxis(b, -2, 0)
@@ -48,7 +55,7 @@ def dot(a: Any, b: Any) -> Any:
 
 
 @implements(np.outer)
-def outer(a: Any, b: Any) -> Any:
+def outer(a: Any, b: Any, out: Any = None) -> Any:
     like = leader(a, b)
     column, row = shapes.reshape(as_array(a, like), (-1, 1)), shapes.reshape(as_array(b, like), -1)
-    return elementwise.call(np.multiply, column, row)
+    return elementwise.call(np.multiply, column, row, out=out)

@@ -1,5 +1,8 @@
 """Sums, extremes and statistics over axes."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,17 +12,40 @@ from stillframe.ir.ops import views
 from stillframe.ir.ops.reductions import reduce_max, reduce_min, reduce_prod, reduce_sum
 from stillframe.ir.sizes import Size, product
 from stillframe.ir.types import BOOL, INDEX, DType
+from stillframe.runtime.functions import library
 from stillframe.runtime.functions.elementwise import call
 from stillframe.runtime.functions.table import as_axes, implements
 from stillframe.runtime.modes import Untraceable
-from stillframe.runtime.promotion import as_array
+from stillframe.runtime.promotion import as_array, leader
+
+
+def _reduction(*originals: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Adds `out=`. For plain arrays, the other options of NumPy's make it a library call."""
+
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        names, count = inspect.signature(function).parameters.keys(), function.__code__.co_argcount
+
+        @functools.wraps(function)
+        def general(*args: Any, out: Any = None, **kwargs: Any) -> Any:
+            native = len(args) <= count and kwargs.keys() <= names
+            if native or hasattr(leader(args), "requires_grad"):
+                result = function(*args, **kwargs)
+            else:
+                result = library.call(originals[0].__name__, 1, *args, **kwargs)
+            if out is None:
+                return result
+            return library.overwrite(out[0] if isinstance(out, tuple) else out, result)
+
+        return implements(*originals)(general)
+
+    return register
 
 
 def _reduce(op: Reduction, a: Any, axis: Any, keepdims: bool, dtype: Any = None) -> Any:
     if isinstance(axis, list):
         raise TypeError("axis must be None, an int or a tuple of ints")
     a = as_array(a, dtype=dtype)
-    axes = _axes(a, axis)
+    axes = () if a.ndim == 0 and axis in (0, -1) else _axes(a, axis)  # a leniency of ufuncs
     # Half precision would lose most of a long sum.
     wide = as_array(a, a, np.float32) if a.dtype == np.float16 else a
     result = wide._apply_in_layout(op, [wide], {"axes": axes})
@@ -43,34 +69,34 @@ def _accumulator(a: Any, dtype: Any) -> DType:
     return {"b": INDEX, "i": INDEX, "u": np.dtype(np.uint64)}.get(given.kind, given)
 
 
-@implements(np.sum)
+@_reduction(np.sum)
 def sum_(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     a = as_array(a)
     return _reduce(reduce_sum, a, axis, keepdims, _accumulator(a, dtype))
 
 
-@implements(np.prod)
+@_reduction(np.prod)
 def prod(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     a = as_array(a)
     return _reduce(reduce_prod, a, axis, keepdims, _accumulator(a, dtype))
 
 
-@implements(np.max, np.amax)
+@_reduction(np.max, np.amax)
 def max_(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     return _reduce(reduce_max, a, axis, keepdims)
 
 
-@implements(np.min, np.amin)
+@_reduction(np.min, np.amin)
 def min_(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     return _reduce(reduce_min, a, axis, keepdims)
 
 
-@implements(np.any)
+@_reduction(np.any)
 def any_(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     return _reduce(reduce_sum, a, axis, keepdims, BOOL)
 
 
-@implements(np.all)
+@_reduction(np.all)
 def all_(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     return _reduce(reduce_prod, a, axis, keepdims, BOOL)
 
@@ -92,14 +118,14 @@ def _floating(a: Any, dtype: Any) -> Any:
     return as_array(a, a, a._default_float)
 
 
-@implements(np.mean)
+@_reduction(np.mean)
 def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     a = _floating(a, dtype)
     total = sum_(a, axis, np.promote_types(a.dtype, np.float32), keepdims=keepdims)
     return as_array(call(np.divide, total, _count(a, axis)), a, a.dtype)._as_result()
 
 
-@implements(np.var)
+@_reduction(np.var)
 def var(a: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
     a = _floating(a, None)
     spread = call(np.subtract, a, mean(a, axis, keepdims=True))
@@ -108,6 +134,6 @@ def var(a: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> A
     return call(np.divide, total, _count(a, axis, ddof))
 
 
-@implements(np.std)
+@_reduction(np.std)
 def std(a: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
     return call(np.sqrt, var(a, axis, ddof=ddof, keepdims=keepdims))

@@ -24,6 +24,7 @@ _REDUCTIONS: dict[np.ufunc, Callable[..., Any]] = {
     np.logical_or: reductions.any_,
     np.logical_and: reductions.all_,
 }
+_WITHOUT_OPS = (np.modf, np.frexp, np.vecdot, np.matvec, np.vecmat)
 
 
 def apply(ufunc: np.ufunc, method: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -32,18 +33,28 @@ def apply(ufunc: np.ufunc, method: str, /, *args: Any, **kwargs: Any) -> Any:
         return products.matmul(*args, **kwargs)
     if method == "__call__" and ufunc is np.divmod and len(args) == 2 and not kwargs:
         return elementwise.call(np.floor_divide, *args), elementwise.call(np.remainder, *args)
+    like = leader(args)
+    if method == "__call__" and ufunc in _WITHOUT_OPS and like._traced:
+        if len(args) > ufunc.nin:
+            return NotImplemented
+        return library.call(ufunc.__name__, ufunc.nin, *args, **kwargs)
     if ufunc not in BY_UFUNC:
         return NotImplemented
     if method == "__call__":
         return elementwise.call(ufunc, *args, **kwargs)
     if method == "outer":
         return _outer(ufunc, *args, **kwargs)
-    if method == "at" and ufunc is np.add:
-        return _add_at(*args, **kwargs)
+    if method == "at" and ufunc is np.add and _adds_exactly(*args, **kwargs):
+        a, key, b = args
+        indexing.setitem(a, key, b, add=True)
+        return None
+    if method == "at" and like._traced:
+        return _at(ufunc, *args, **kwargs)
     if method == "reduce" and ufunc in _REDUCTIONS:
         return _reduce(ufunc, *args, **kwargs)
-    if method in ("reduce", "accumulate") and leader(args)._traced:
-        return library.call(f"{ufunc.__name__}.{method}", 1, *args, **kwargs)
+    if method in ("reduce", "accumulate", "reduceat") and like._traced:
+        arity = 2 if method == "reduceat" else 1
+        return library.call(f"{ufunc.__name__}.{method}", arity, *args, **kwargs)
     return NotImplemented
 
 
@@ -57,7 +68,10 @@ def _reduce(ufunc: np.ufunc, array: Any, axis: Any = 0, **kwargs: Any) -> Any:
     return _REDUCTIONS[ufunc](array, axis, **kwargs)
 
 
-def _add_at(a: Any, key: Any, b: Any, /) -> None:
-    if np.result_type(a.dtype, as_array(b, a).dtype).kind != a.dtype.kind:
-        raise TypeError(f"add.at cannot add these values to an array of {a.dtype}")
-    indexing.setitem(a, key, b, add=True)
+def _adds_exactly(a: Any, key: Any, b: Any, /) -> bool:
+    """Whether casting `b` first, as a scatter does, gives the sums that `add.at` gives."""
+    return bool(np.result_type(a.dtype, as_array(b, leader(a, key, b)).dtype).kind == a.dtype.kind)
+
+
+def _at(ufunc: np.ufunc, a: Any, key: Any, /, *operands: Any) -> None:
+    library.overwrite(a, library.call(f"{ufunc.__name__}.at", 3, a, key, *operands))
