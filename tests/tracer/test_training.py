@@ -1,0 +1,138 @@
+"""Compiled training follows eager training, step for step."""
+
+import numpy as np
+import pytest
+
+import stillframe as sf
+import stillframe.nn.functional as F
+from stillframe import nn, optim
+from stillframe.testing.comparison import assert_same
+
+OPTIMIZERS = {
+    "sgd": lambda parameters: optim.SGD(parameters, lr=0.1),
+    "momentum": lambda parameters: optim.SGD(parameters, lr=0.1, momentum=0.9),
+    "adam": lambda parameters: optim.Adam(parameters, lr=0.01),
+}
+
+
+@pytest.fixture(params=["native", "array"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def cache():
+    with sf.translation_cache() as fresh:
+        yield fresh
+
+
+def unchanged(function):
+    return function
+
+
+def train(optimizer, wrap_step=unchanged, wrap_model=unchanged, sizes=(16,) * 6):
+    sf.seed(0)
+    model = nn.Sequential(nn.Linear(6, 12), nn.ReLU(), nn.Linear(12, 3))
+    opt, forward = OPTIMIZERS[optimizer](model.parameters()), wrap_model(model)
+
+    @wrap_step
+    def step(x, y):
+        opt.zero_grad()
+        loss = F.cross_entropy(forward(x), y)
+        loss.backward()
+        opt.step()
+        return loss
+
+    rng, losses = np.random.default_rng(0), []
+    for size in sizes:
+        x = rng.normal(size=(size, 6)).astype(np.float32)
+        losses.append(step(sf.to_tensor(x), sf.to_tensor(x[:, :3].argmax(axis=1))))
+    return losses, list(model.parameters())
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_a_whole_step_is_one_graph(cache, backend, optimizer):
+    compiled = train(optimizer, wrap_step=sf.to_static(backend=backend, full_graph=True))
+    assert_same(compiled, train(optimizer), "training")
+    assert len(cache.graphs) == cache.translate_count <= 3 <= cache.hit_count
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_a_compiled_layer_with_backward_outside(cache, backend, optimizer):
+    compiled = train(optimizer, wrap_model=sf.to_static(backend=backend, full_graph=True))
+    assert_same(compiled, train(optimizer), "training")
+    assert (cache.translate_count, cache.hit_count) == (1, 5)
+
+
+@pytest.mark.parametrize("wrapped", ["wrap_step", "wrap_model"])
+def test_batches_of_changing_size(cache, backend, wrapped):
+    sizes = (16, 9, 20, 7, 32, 5)
+    wrap = {wrapped: sf.to_static(backend=backend, full_graph=True)}
+    assert_same(train("sgd", sizes=sizes, **wrap), train("sgd", sizes=sizes), "training")
+    assert cache.translate_count <= 3
+
+
+def gradients(function, sign=1, inside=False, wrap=unchanged):
+    """The loss, and the leaves with their gradients, after two passes that accumulate."""
+    x = sf.to_tensor([0.5 * sign, 1.0 * sign, 2.0 * sign], requires_grad=True)
+    w = sf.to_tensor([1.5, -0.5, 0.25], requires_grad=True)
+    for _ in range(2):
+        loss = wrap(with_backward if inside else call)(function, x, w)
+        if not inside:
+            loss.backward()
+    return loss, x, w
+
+
+def call(function, x, w):
+    return function(x, w)
+
+
+def with_backward(function, x, w):
+    loss = function(x, w)
+    loss.backward()
+    return loss
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_the_tape_lives_across_a_break(cache, backend, inside):
+    def function(x, w):
+        h = sf.tanh(x * w)
+        view = h[1:]
+        scale = h.sum().item()
+        return (h * w).sum() * scale + (view * x[:-1]).sum()
+
+    actual = gradients(function, 1, inside, sf.to_static(backend=backend))
+    assert_same(actual, gradients(function, 1, inside), "")
+    assert len(cache.graphs) >= 2 and cache.graph_breaks
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_a_saved_value_overwritten_inside_is_an_error(cache, backend, inside):
+    def function(x, w):
+        h = sf.exp(x * w)
+        h += 1
+        return h.sum()
+
+    for wrap in (unchanged, sf.to_static(backend=backend)):
+        with pytest.raises(RuntimeError, match="overwritten in place"):
+            gradients(function, 1, inside, wrap)
+    assert cache.graphs
+
+
+def test_a_saved_argument_overwritten_outside_is_an_error(backend):
+    x, w = sf.ones([3]), sf.ones([3], requires_grad=True)
+    loss = sf.to_static(lambda x, w: (x * w).sum(), backend, full_graph=True)(x, w)
+    x += 1
+    with pytest.raises(RuntimeError, match="overwritten in place"):
+        loss.backward()
+
+
+def test_each_call_keeps_its_own_saved_values(backend):
+    def function(x, w):
+        return sf.tanh(x * w)
+
+    def thrice(step):
+        return lambda x, w: step(step(step(x, w), w), w).sum()
+
+    compiled = sf.to_static(function, backend, full_graph=True)
+    assert_same(gradients(thrice(compiled)), gradients(thrice(function)), "")
