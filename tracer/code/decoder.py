@@ -96,12 +96,13 @@ def _decode(code: CodeType) -> list[Instruction]:
         decoded += group
     for at, (start, end) in enumerate(zip(starts, [*starts[1:], len(decoded)])):
         handler, block = None, blocks[at]
-        if block is not None and isinstance(block.target, Label):
-            entry = originals[labels[block.target]]
+        while handler is None and block is not None and isinstance(block.target, Label):
+            entry = labels[block.target]
             # The tracer's generators need neither of the handlers that CPython gives its own.
-            if entry.name not in ("CLEANUP_THROW", "CALL_INTRINSIC_1"):
+            if originals[entry].name not in ("CLEANUP_THROW", "CALL_INTRINSIC_1"):
                 depth: Any = block.stack_depth
-                handler = Handler(starts[labels[block.target]], depth, block.push_lasti)
+                handler = Handler(starts[entry], depth, block.push_lasti)
+            block = blocks[entry]
         for instruction in decoded[start:end]:
             instruction.handler = handler
             if instruction.target is not None:

@@ -10,6 +10,7 @@ from bytecode import Bytecode, Instr, Label
 from stillframe.tracer.code.decoder import disassemble
 from stillframe.tracer.code.frames import Frame, Handling, Position, Request, handled_error
 from stillframe.tracer.code.instructions import NULL, Kind, Program
+from stillframe.tracer.code.operations import throw
 
 Caller = Callable[[Any, Any, Any], Any]  # (function, args, kwargs)
 
@@ -18,9 +19,19 @@ def _perform(function: Any, args: Any, kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
+def _raise(function: Any, args: Any, kwargs: Any) -> Any:
+    """For a `raise` statement, whose traceback must end in the user's frame."""
+    if args[1:]:
+        raise args[0] from args[1]
+    if args:
+        raise args[0]
+    return function()
+
+
 def _stand_in(program: Program, scope: dict[str, Any], pc: int) -> Caller:
     """`_perform`, in a frame that tracebacks, warnings and loggers take for the user's line."""
-    code, template = program.code, Bytecode.from_code(_perform.__code__)
+    body = _raise if program.instructions[pc].arg is throw else _perform
+    code, template = program.code, Bytecode.from_code(body.__code__)
     template.filename, template.first_lineno = code.co_filename, code.co_firstlineno
     template.name, template.qualname = code.co_name, code.co_qualname
     for instruction in template:
@@ -63,6 +74,8 @@ class Finisher:
     def prepare(self, frame: Frame) -> Request:
         """The call that finishes the frame."""
         while frame.instruction.original is None:
+            if frame.instruction.kind is Kind.RETURN:
+                return Request(lambda value: value, (frame.stack.pop(),), {})
             self._step(frame)
         code, stack = frame.program.code, frame.stack
         names = [name for name in frame.program.names if name not in code.co_freevars]
@@ -79,6 +92,10 @@ class Finisher:
     def _step(self, frame: Frame) -> None:
         """We are inside one of CPython's instructions, and have to finish that first."""
         instruction = frame.instruction
+        if instruction.kind is Kind.RERAISE:
+            if not frame.catch(error := frame.stack.pop()):
+                _raise_again(error)
+            return
         if instruction.kind not in (Kind.APPLY, Kind.CALL):
             frame.move(lambda value: value)
             return
@@ -88,11 +105,19 @@ class Finisher:
             result = while_handling(
                 handled_error([frame]), self._stand_ins[frame.pc], *frame.begin()
             )
-        except BaseException as error:
-            if not frame.catch(error):
+        except BaseException as failure:
+            if not frame.catch(failure):
                 raise
         else:
             frame.complete(result)
+
+
+def _raise_again(error: BaseException) -> None:
+    context = error.__context__
+    try:
+        raise error
+    finally:
+        error.__context__ = context
 
 
 def _resume_code(
