@@ -27,7 +27,7 @@ from stillframe.tracer.values import (
     is_named,
     is_self_contained,
 )
-from stillframe.tracer.world import read_field
+from stillframe.tracer.world import is_record, read_field
 
 _SEQUENCES: tuple[Any, ...] = [], (), "", "é", b"", range(0)
 _POSITIONED: set[type] = {*(type(iter(each)) for each in _SEQUENCES), type(reversed([]))}
@@ -66,6 +66,8 @@ class Rebuilder:
             expression = self._construct(value)
             self._names[id(value)] = value, f"r{len(self._names)}"
             self.lines.append(f"{self._names[id(value)][1]} = {expression}")
+            if is_record(type(value)):  # it may be hashed next
+                self._unfilled.pop()()
         return self._names[id(value)][1]
 
     def finish(self) -> None:
@@ -74,6 +76,9 @@ class Rebuilder:
 
     def _tuple(self, items: Any) -> str:
         return tuple_of([self(item) for item in items])
+
+    def _dict(self, items: dict[str, Any]) -> str:
+        return f"{{{', '.join(f'{self(name)}: {self(item)}' for name, item in items.items())}}}"
 
     def _call(self, function: Any, *args: Any) -> str:
         return f"{self.constant(function)}({', '.join(map(self, args))})"
@@ -89,9 +94,9 @@ class Rebuilder:
         if kind is Super:
             return self._call(super, value.owner, value.instance)
         if kind is functools.partial:
-            return (
-                f"{self._call(kind, value.func, *value.args)[:-1]}, **{self(dict(value.keywords))})"
-            )
+            self._unfilled.append(lambda: self._fill_attributes(value))
+            start = self._call(kind, value.func, *value.args).removesuffix(")")
+            return f"{start}, **{self._dict(value.keywords)})"
         if kind in (operator.itemgetter, operator.attrgetter):
             return self.constant(value)
         if kind is types.FunctionType:
@@ -100,6 +105,8 @@ class Rebuilder:
             start, source, *position = value.__reduce__()
             expression = self._call(start, *source)
             if position and position[0] is not None:
+                if type(source[0]) is list and position[0] + (start is reversed) > len(source[0]):
+                    raise self._cannot(value)  # `__setstate__` would move it back inside the list
                 self._unfilled.append(
                     lambda: self.after_effects.append(f"{self(value)}.__setstate__({position[0]})")
                 )
@@ -152,8 +159,8 @@ class Rebuilder:
     def _fill_attributes(self, value: Any) -> None:
         attributes = read_field(value, "__dict__")
         if attributes is not MISSING and attributes:
-            pairs = ", ".join(f"{self(name)}: {self(item)}" for name, item in attributes.items())
-            self.lines.append(f"{self._call(read_field, value, '__dict__')}.update({{{pairs}}})")
+            pairs = self._dict(attributes)
+            self.lines.append(f"{self._call(read_field, value, '__dict__')}.update({pairs})")
 
     def _function(self, function: types.FunctionType) -> str:
         def fill() -> None:

@@ -139,6 +139,7 @@ _NAMED = (
     type(np.sum),
     enum.Enum,
     types.UnionType,
+    types.GenericAlias,
     *DESCRIPTORS,
     *FIELDS,
 )
@@ -150,6 +151,10 @@ def is_self_contained(value: Any) -> bool:
     if kind is frozenset:
         return all(map(is_self_contained, value))
     return kind in SCALARS or kind in SINGLETONS or issubclass(kind, _SELF_CONTAINED)
+
+
+def is_nan(value: Any) -> bool:
+    return type(value) in NUMBERS and bool(value != value)
 
 
 def is_named(value: Any) -> bool:

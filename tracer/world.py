@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import reprlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from stillframe.tracer.values import (
     Ref,
     builtin_base,
     is_named,
+    is_nan,
     is_self_contained,
     same_constant,
     unsupported,
@@ -52,6 +54,7 @@ class Outside:
     contents: Any = None  # a container's private copy, once the trace has needed all of it
     pending: list[tuple[Any, Any]] = field(default_factory=list)  # writes not yet in `contents`
     items: dict[Any, Any] = field(default_factory=dict)  # a dict's pending writes, by key
+    asked: set[Any] = field(default_factory=set)  # the keys that were looked up in a dict
     owner: Any = None  # the instance, if this is its `__dict__`
     distinct: bool = False  # the trace relies on this being no other object that it has seen
 
@@ -238,7 +241,10 @@ class World:
             return real
         known = self.outside.get(id(real))
         if known is None or known.owner is not instance:
-            ref = self.read(real, f"{entry.ref.expr}.__dict__", entry.ref.label, lazy=True)
+            expression = f"{entry.ref.expr}.__dict__"
+            if not _has_plain_attributes(type(instance)):  # a guard must not run the user's hook
+                expression = f"{self.script.constant(read_field)}({entry.ref.expr}, '__dict__')"
+            ref = self.read(real, expression, entry.ref.label, lazy=True)
             ref.trusted = True
             if known is None:  # registering must not force the read
                 ref.used, self.outside[id(real)] = real, Outside(ref, owner=instance)
@@ -269,6 +275,7 @@ class World:
         if found is None:
             return MISSING
         real, text = found
+        entry.asked.add(real if type(real) is str else None)
         value, exact = dict.get(mapping, real, MISSING), type(mapping) is dict
         label = f"{entry.ref.label}[{key.label if type(key) is Ref else _show(real)}]"
         if entry.owner is not None or dict.get(mapping, "__name__") is entry.ref.label:
@@ -302,7 +309,7 @@ class World:
             whole = tuple(real for real, _ in found), tuple_of([text for _, text in found])
             return whole if len(found) == len(parts) else None
         entry = self.entry(key)
-        if entry is None and is_named(key):
+        if entry is None and (is_named(key) or is_record(type(key))):
             return key, self.script.constant(key)
         return None if entry is None else (entry.ref.value, entry.ref.expr)
 
@@ -390,8 +397,12 @@ class World:
         """A real object that hashes and compares as the value would."""
         value = self.pin(self.use(value))
         kind: Any = type(value)
+        if is_nan(value):
+            raise unsupported("NaN as a key, which matches only the very same object,")
         if is_self_contained(value) or is_named(value):
             return value
+        if is_record(kind):
+            return self._record_key(value)
         if kind.__hash__ is tuple.__hash__ or kind is frozenset:
             parts: Iterable[Any] = map(self.key, self.contents(value))
             return builtin_base(kind).__new__(kind, parts)
@@ -403,6 +414,17 @@ class World:
         if entry is not None:
             entry.distinct = True
         return value
+
+    def _record_key(self, record: Any) -> Any:
+        for name in (each.name for each in dataclasses.fields(record)):
+            namespace = self.instance_dict(record)
+            held = self.field(record, name) if namespace is None else self.item(namespace, name)
+            part = MISSING if held is MISSING else self.key(held)
+            if not all(map(_is_constant, part if type(part) is tuple else (part,))):
+                raise unsupported(f"hashing a {type(record).__name__} that holds other objects")
+            if self.entry(record) is None:
+                object.__setattr__(record, name, part)
+        return record
 
     # Effects
 
@@ -454,6 +476,23 @@ class World:
             meaning = f"the {kind.__name__} objects in use are different ones"
             if len(group) > 1 and any(group.values()):
                 self.script.require(all_different(list(group)), meaning)
+        self._require_unshared_attributes()
+
+    def _require_unshared_attributes(self) -> None:
+        """An instance's `__dict__` may also be another's, or be in use as a plain dict."""
+        by_name: dict[str, list[Outside]] = collections.defaultdict(list)
+        for entry in dict.fromkeys(self.outside.values()):
+            if isinstance(entry.ref.value, dict):
+                for name in dict.fromkeys((*entry.asked, *entry.items, *(entry.contents or ()))):
+                    if type(name) is str:
+                        by_name[name].append(entry)
+        suspects: dict[str, None] = {}
+        for name, entries in by_name.items():
+            written = any(e.distinct and (name in e.items or e.contents) for e in entries)
+            if written and len(entries) > 1 and any(e.owner is not None for e in entries):
+                suspects.update(dict.fromkeys(entry.ref.expr for entry in entries))
+        if suspects:
+            self.script.require(all_different(list(suspects)), "no objects share their attributes")
 
 
 class Arm(NamedTuple):
@@ -475,6 +514,18 @@ def read_field(instance: Any, name: str) -> Any:
         return builtin_base(type(instance)).__getattribute__(instance, name)
     except (AttributeError, ValueError):  # an empty cell raises ValueError
         return MISSING
+
+
+def _is_constant(value: Any) -> bool:
+    return is_self_contained(value) or is_named(value)
+
+
+def is_record(kind: Any) -> bool:
+    """Whether it is a frozen dataclass whose hash and equality are the generated ones."""
+    if not getattr(vars(kind).get("__dataclass_params__"), "frozen", False):
+        return False
+    codes = (getattr(method, "__code__", None) for method in (kind.__hash__, kind.__eq__))
+    return all(code is not None and code.co_filename == "<string>" for code in codes)
 
 
 def _has_plain_attributes(kind: type) -> bool:

@@ -11,6 +11,7 @@ from stillframe.tracer.semantics import (
     operators,
     scalars,
     scopes,
+    standard,
 )
 
 __all__ = [
@@ -24,4 +25,5 @@ __all__ = [
     "operators",
     "scalars",
     "scopes",
+    "standard",
 ]

@@ -1,6 +1,7 @@
 """Getting and setting attributes, after the data model."""
 
 import functools
+import itertools
 import types
 from typing import Any
 
@@ -13,7 +14,7 @@ from stillframe.tracer.code import operations
 from stillframe.tracer.interpreter import Tracer, handles
 from stillframe.tracer.script import is_plain_name
 from stillframe.tracer.semantics.arrays import leaf, member
-from stillframe.tracer.semantics.exceptions import TRACEBACK
+from stillframe.tracer.semantics.exceptions import TRACEBACK, require_no_outer_error
 from stillframe.tracer.semantics.lookup import (
     bind,
     class_attribute,
@@ -41,12 +42,17 @@ from stillframe.tracer.values import (
 )
 from stillframe.tracer.world import stores_plainly
 
+_ITERABLES: tuple[Any, ...] = [], (), "", range(0), set(), {}, {}.values(), {}.items()
+
 # C types whose attributes are found in the ordinary way, and whose fields are safe to read.
 _ORDINARY = (
     *(object, type, slice, property, classmethod, staticmethod, BaseException, functools.partial),
     *(types.FunctionType, types.BuiltinFunctionType, types.CellType, types.ModuleType),
     *(types.SimpleNamespace, types.GeneratorType, np.ufunc, range, *CONTAINERS, *SCALARS),
-    *DESCRIPTORS,
+    *(types.MappingProxyType, zip, enumerate, map, filter, reversed, *DESCRIPTORS),
+    *(kind for name, kind in vars(itertools).items() if type(kind) is type and name[0] != "_"),
+    *(type(iter(each)) for each in _ITERABLES),
+    type(reversed([])),
     *map(type, ({}.keys(), {}.values(), {}.items())),
 )
 
@@ -103,6 +109,10 @@ def _in_plain_sight(t: Tracer, instance: Any, name: str) -> Any:
         or name not in namespace
         or not stores_plainly(instance, name, reading=True)
     ):
+        return MISSING
+    # On an instance that lacks the entry, `instance.name` must not run the user's code.
+    classes = [vars(base) for base in type(instance).__mro__ if not is_builtin_type(base)]
+    if any("__getattr__" in each or hasattr(type(each.get(name)), "__get__") for each in classes):
         return MISSING
     return t.item(namespace, name, f"{entry.ref.expr}.{name}")
 
@@ -181,6 +191,8 @@ def _field(t: Tracer, method: Any, descriptor: Any, instance: Any, /, *rest: Any
         return t.instance_dict(instance)
     if name == "__traceback__" and t.entry(instance) is None:
         return TRACEBACK
+    if name == "__context__" and t.entry(instance) is None and instance.__context__ is None:
+        require_no_outer_error(t)  # what the caller is handling would be the context
     computed = type(descriptor) is types.GetSetDescriptorType
     if (
         name == "__dict__"

@@ -7,7 +7,7 @@ import os
 import sys
 import sysconfig
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from stillframe.runtime.array import Array
@@ -24,6 +24,7 @@ from stillframe.tracer.semantics.lookup import (
     bind,
     class_attribute,
     methods_of,
+    refuse,
     required,
     special,
     type_of,
@@ -46,12 +47,15 @@ from stillframe.tracer.values import (
 
 # The standard modules that are language support. A call into any other is a break.
 _TRACED_MODULES = frozenset(
-    "abc collections _collections_abc contextlib dataclasses enum functools"
+    "abc bisect collections _collections_abc contextlib dataclasses enum functools heapq"
     " operator types typing".split()
 )
 _STANDARD = ("<frozen ", sysconfig.get_path("stdlib"))
 _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 _ALLOCATED = (object, types.SimpleNamespace, *CONTAINERS)
+
+# Functions of the standard library that are not stepped through: (t, function, *args, **kwargs).
+SUBSTITUTES: dict[types.CodeType, Callable[..., Any]] = {}
 
 
 @calls(types.FunctionType)
@@ -70,6 +74,8 @@ def _function(t: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, A
     code = _code_of(t, function)
     if code is markers.EAGER_CODE:
         raise Untraceable("not-to-static", "the function is marked not_to_static")
+    if code in SUBSTITUTES:
+        return SUBSTITUTES[code](t, function, *args, **kwargs)
     if code in markers.TRANSPARENT_CODES:
         return t.invoke(t.item(t.instance_dict(function), "__wrapped__"), args, kwargs)
     is_standard = package in sys.stdlib_module_names and code.co_filename.startswith(_STANDARD)
@@ -166,6 +172,8 @@ def _descriptor(t: Tracer, descriptor: Any, args: Sequence[Any], kwargs: dict[st
         raise would_raise(f"{owner.__name__}.{name} does not apply to this object")
     if name in ("__getattribute__", "__setattr__", "__delattr__"):
         return attributes.slot(t, descriptor, instance, *args[1:])
+    if name == "__class_getitem__":
+        return natively(descriptor, instance, *plain(t, tuple(args[1:])))
     if isinstance(instance, Array):
         return call_method(t, name, instance, *args[1:], **kwargs)
     handler = exception_method if issubclass(owner, BaseException) else METHODS.get(owner)
@@ -202,7 +210,8 @@ def _allocate(t: Tracer, base: type, kind: Any, args: Sequence[Any]) -> Any:
     if not known or not isinstance(kind, type) or issubclass(kind, Array):
         raise unsupported(f"making a {getattr(kind, '__name__', 'object')}")
     if class_attribute(t, kind, "__del__") is not MISSING:
-        raise unsupported(f"making a {kind.__name__}, which has a __del__,")
+        # At a break it would be held for longer than Python holds it.
+        raise Untraceable("lifetime", f"a {kind.__name__} is made, and has a __del__", at=0)
     if base is tuple or base is frozenset:
         items = [
             t.collect(arg) if base is tuple else list(map(t.key, t.collect(arg))) for arg in args
@@ -214,6 +223,8 @@ def _allocate(t: Tracer, base: type, kind: Any, args: Sequence[Any]) -> Any:
 
 @calls(object)
 def _object(t: Tracer, instance: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if class_attribute(t, type_of(t, instance), "__call__") is MISSING:
+        refuse(t, operator.call, instance)
     return t.invoke(required(t, instance, "__call__"), args, kwargs)
 
 
@@ -331,13 +342,15 @@ def _partial_method(t: Tracer, descriptor: Any, partial: Any, /, *args: Any, **k
 
 
 def _register_getter(kind: Any) -> None:
-    handles(kind)(lambda t, *args: natively(kind, *plain(t, args)))
+    handles(kind)(lambda t, *args, **named: natively(kind, *plain(t, args), **plain(t, named)))
 
 
 @methods_of(operator.itemgetter, operator.attrgetter, operator.methodcaller)
 def _getter_method(t: Tracer, descriptor: Any, getter: Any, target: Any = MISSING, /) -> Any:
     entry = t.entry(getter)
     kind, parts = getter.__reduce__()[:2]
+    if descriptor.__name__ == "__call__" and type(kind) is functools.partial and entry is None:
+        return t.invoke(t.call(getattr, target, *kind.args), parts, kind.keywords)
     if descriptor.__name__ != "__call__" or target is MISSING or kind is not type(getter):
         raise unsupported(f"this use of {type(getter).__name__}")
     if entry is not None:

@@ -5,20 +5,25 @@ to a container from outside is also logged, to be made again for real.
 """
 
 import collections
+import functools
+import gc
 import operator
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from stillframe.tracer.code import operations
 from stillframe.tracer.interpreter import Tracer, handles
-from stillframe.tracer.semantics.iteration import Comparable
+from stillframe.tracer.semantics.iteration import Comparable, Steps
 from stillframe.tracer.semantics.lookup import defines, methods_of, special, type_of
 from stillframe.tracer.semantics.scalars import fold, is_scalar, plain
 from stillframe.tracer.values import (
+    CONTAINERS,
     MISSING,
     Raised,
     Ref,
     builtin_base,
+    is_builtin_type,
     natively,
     unsupported,
     would_raise,
@@ -26,6 +31,7 @@ from stillframe.tracer.values import (
 
 _MAPPINGS: tuple[Any, ...] = {}, collections.OrderedDict()
 _VIEWS = [type(view) for each in _MAPPINGS for view in (each.keys(), each.values(), each.items())]
+_GROWING = ("extend", "extendleft", "__iadd__", "update", "__ior__")
 _COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 
 
@@ -92,6 +98,7 @@ _SET = _READING | {
     **dict.fromkeys(("union", "intersection", "difference", "symmetric_difference"), "keys"),
     **dict.fromkeys(("issubset", "issuperset", "isdisjoint"), "keys"),
     **dict.fromkeys(("__init__", "update", "intersection_update", "difference_update"), "! keys"),
+    "symmetric_difference_update": "! keys",
     **{f"__{side}{op}__": "peer" for op in ("and", "or", "sub", "xor") for side in ("", "r")},
     **{f"__i{op}__": "! peer" for op in ("and", "or", "sub", "xor")},
     **dict.fromkeys(_COMPARISONS, "peer"),
@@ -108,11 +115,19 @@ def _run(
     listed = roles.lstrip("! ").split() or ["value"]
     if listed == ["peer"] and not _is_peer(t, descriptor, args[0]):
         return NotImplemented
+    if descriptor.__name__ in _GROWING and any(_is_lazy(t, arg) for arg in args):
+        if len(args) > 1 or kwargs:
+            raise unsupported(f"{descriptor.__name__}() from several sources")
+        # The source may look at the container, or fail part of the way.
+        for item in t.iterate(args[0]):
+            _run(t, descriptor, container, roles, [(item,)], {})
+        return container if descriptor.__name__.startswith("__i") else None
     args = [_ROLES[role](t, arg) for arg, role in zip(args, listed + listed[-1:] * len(args))]
     kwargs = kwargs if listed == ["pairs"] else plain(t, kwargs)
     contents = t.contents(container)
     if roles.startswith("!"):
         t.changing(container)
+    frozen = [arg.copy() if roles == "! peer" else arg for arg in args]
     try:
         result = natively(descriptor, contents, *args, **kwargs)
     except Raised:
@@ -120,9 +135,16 @@ def _run(
             raise would_raise("the change may have been made in part") from None
         raise
     if roles.startswith("!") and contents is not container:
-        frozen = [arg.copy() if listed == ["peer"] else arg for arg in args]
         t.log_call(descriptor, container, *frozen, **kwargs)
     return container if result is contents and descriptor.__name__[:3] == "__i" else result
+
+
+def _is_lazy(t: Tracer, source: Any) -> bool:
+    """Whether going through it can run the user's code."""
+    kind = type_of(t, source)
+    return defines(t, source, "__next__") or not (
+        is_builtin_type(kind) or defines(t, source, "keys") or issubclass(kind, CONTAINERS)
+    )
 
 
 def _is_peer(t: Tracer, descriptor: Any, other: Any) -> bool:
@@ -191,6 +213,9 @@ def _search(t: Tracer, descriptor: Any, sequence: Any, other: Any, /, *bounds: A
     try:
         found = natively(search, comparable(sequence), Comparable(t, other), *plain(t, bounds))
     except Raised:
+        if all(is_scalar(t.use(each)) for each in (other, *owner.__iter__(t.contents(sequence)))):
+            items = owner(plain(t, list(owner.__iter__(t.contents(sequence)))))
+            natively(descriptor, items, plain(t, other), *plain(t, bounds))
         raise would_raise("the item may not be in the sequence") from None
     return _sequence_method(t, owner.__delitem__, sequence, found) if name == "remove" else found
 
@@ -271,6 +296,22 @@ def _view_method(t: Tracer, descriptor: Any, view: Any, /, *args: Any) -> Any:
     return _run(t, descriptor, view, _READING.get(name), args, {})
 
 
+@handles(types.MappingProxyType)
+def _make_proxy(t: Tracer, mapping: Any, /) -> Any:
+    return natively(types.MappingProxyType, t.use(mapping))
+
+
+@methods_of(types.MappingProxyType)
+def _proxy_method(t: Tracer, descriptor: Any, proxy: Any, /, *args: Any) -> Any:
+    entry, (mapping,) = t.entry(proxy), gc.get_referents(proxy)
+    if entry is not None:
+        expression = f"{t.script.constant(gc.get_referents)}({entry.ref.expr})[0]"
+        mapping = t.read(mapping, expression, entry.ref.label)
+    if descriptor.__name__ not in (*_READING, *_BY_KEY, "keys", "values", "items"):
+        raise unsupported(f"mappingproxy.{descriptor.__name__}()")
+    return t.call(t.call(getattr, mapping, descriptor.__name__), *args)
+
+
 @methods_of(set, frozenset)
 def _set_method(t: Tracer, descriptor: Any, members: Any, /, *args: Any) -> Any:
     name, entry = descriptor.__name__, t.entry(members)
@@ -285,8 +326,14 @@ def _set_method(t: Tracer, descriptor: Any, members: Any, /, *args: Any) -> Any:
         if name == "pop" or entry.distinct:
             raise unsupported("the order of a set from outside that has been changed")
         t.contents(members)
-        return iter(list(entry.items))
+        return Steps(functools.partial(_next_member, entry, iter(list(entry.items))))
     return _run(t, descriptor, members, _SET.get(name), args, {})
+
+
+def _next_member(entry: Any, members: Iterator[Any]) -> Any:
+    if entry.distinct:
+        raise would_raise("a set is changed during a loop over it")
+    return next(members, MISSING)
 
 
 def _membership(t: Tracer, entry: Any, item: Any) -> Any:

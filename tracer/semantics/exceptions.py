@@ -1,13 +1,15 @@
 """Raising and matching exceptions."""
 
+import sys
 from typing import Any
 
+from stillframe.runtime.modes import Untraceable
 from stillframe.tracer.code import operations
 from stillframe.tracer.code.frames import handled_error
 from stillframe.tracer.interpreter import Tracer, handles
 from stillframe.tracer.semantics.lookup import type_of
-from stillframe.tracer.semantics.scalars import plain
-from stillframe.tracer.values import Raised, natively, unsupported, would_raise
+from stillframe.tracer.semantics.scalars import is_scalar, plain
+from stillframe.tracer.values import Raised, TraceSignal, natively, unsupported, would_raise
 
 
 class _Traceback:
@@ -58,14 +60,43 @@ def _details(t: Tracer, error: Any) -> tuple[Any, ...]:
     return type(error), error, traceback
 
 
+def require_no_outer_error(t: Tracer) -> None:
+    """Limit the translation to calls that are made outside any handler."""
+    outer = sys.exception()
+    while isinstance(outer, TraceSignal | Untraceable):
+        outer = outer.__context__
+    negation = "" if outer is None else " not"
+    t.script.require(
+        f"{t.script.constant(sys.exception)}() is{negation} None",
+        f"the caller is{' not' * (outer is None)} handling an exception",
+    )
+    if outer is not None:
+        raise Untraceable("unsupported", "this reads the exception that the caller handles", at=0)
+
+
+@handles(sys.exception)
+def _current(t: Tracer) -> Any:
+    error = handled_error(t.frames)
+    if error is None:
+        require_no_outer_error(t)
+    return error
+
+
+@handles(sys.exc_info)
+def _current_details(t: Tracer) -> tuple[Any, ...]:
+    error = _current(t)
+    return (None, None, None) if error is None else _details(t, error)
+
+
 def exception_method(t: Tracer, descriptor: Any, error: Any, /, *args: Any, **kwargs: Any) -> Any:
     name = descriptor.__name__
-    if t.entry(error) is not None or name not in (
-        "__init__",
-        "__str__",
-        "__repr__",
-        "with_traceback",
-    ):
+    entry = t.entry(error)
+    if entry is not None and not entry.distinct and name in ("__str__", "__repr__"):
+        if not all(is_scalar(t.use(arg)) for arg in t.use(t.field(error, "args"))):
+            raise unsupported(f"{name} of an exception that holds objects")
+        expression = f"{t.script.constant(descriptor)}({entry.ref.expr})"
+        return t.read(natively(descriptor, error), expression, f"str({entry.ref.label})")
+    if entry is not None or name not in ("__init__", "__str__", "__repr__", "with_traceback"):
         raise unsupported(f"{name} of this exception")
     if name == "with_traceback":
         return error

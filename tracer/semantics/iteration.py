@@ -16,12 +16,15 @@ from typing import Any
 
 from stillframe.runtime.modes import Untraceable
 from stillframe.tracer.code import operations
+from stillframe.tracer.code.frames import Frame
+from stillframe.tracer.code.instructions import NULL
 from stillframe.tracer.code.operations import EXHAUSTED
 from stillframe.tracer.interpreter import Tracer, Yielded, handles
 from stillframe.tracer.semantics.lookup import (
     class_attribute,
     defines,
     methods_of,
+    refuse,
     required,
     type_of,
 )
@@ -35,7 +38,6 @@ from stillframe.tracer.values import (
     Raised,
     TraceSignal,
     natively,
-    unsupported,
     would_raise,
 )
 
@@ -48,14 +50,21 @@ def _resume(t: Tracer, generator: Generator, sent: Any = None, error: Any = None
     t.changing(generator)
     if generator.running or (not generator.started and t.use(sent) is not None):
         raise would_raise("the generator cannot take this value now")
+    step = None
     if error is not None and frame is not None and frame.instruction.arg:
-        raise unsupported("throwing into `yield from`")
+        try:
+            error, step = None, _delegate(t, frame, error)
+        except Raised as raised:
+            error = raised.error
     if error is not None and (frame is None or not frame.catch(error)):
         generator.frame = None
         raise Raised(error)
     if frame is None:
         return None
-    if error is None:
+    if step is not None:  # back to where `advance` has just given its result
+        frame.stack.append(step)
+        frame.pc -= 2
+    elif error is None:
         frame.stack.append(sent)
         frame.pc += 1
     generator.started = generator.running = True
@@ -73,13 +82,35 @@ def _resume(t: Tracer, generator: Generator, sent: Any = None, error: Any = None
     return outcome
 
 
+def _delegate(t: Tracer, frame: Frame, error: Any) -> tuple[bool, Any]:
+    """Throw into the iterator that a `yield from` waits for. The result is as for `advance`."""
+    iterator = t.use(next(slot for slot in reversed(frame.stack) if slot is not NULL))
+    name = "close" if isinstance(error, GeneratorExit) else "throw"
+    if not defines(t, iterator, name):
+        raise Raised(error)
+    method = t.call(getattr, iterator, name)
+    if name == "throw":
+        return _step(t, method, error)
+    t.call(method)
+    raise Raised(error)
+
+
+def _step(t: Tracer, function: Any, argument: Any) -> tuple[bool, Any]:
+    try:
+        return False, t.call(function, argument)
+    except Raised as raised:
+        if not issubclass(type_of(t, raised.error), StopIteration):
+            raise
+        return True, t.field(t.use(raised.error), "value")
+
+
 @methods_of(types.GeneratorType)
 def _generator_method(t: Tracer, descriptor: Any, generator: Any, /, *args: Any) -> Any:
     name = descriptor.__name__
     if name == "__iter__":
         return generator
     if type(generator) is not Generator or name not in ("__next__", "send", "throw", "close"):
-        return _next(t, generator) if name == "__next__" else _refuse(generator)
+        return _next(t, generator) if name == "__next__" else _from_outside(generator)
     if name == "close":
         return _close(t, generator)
     if name == "throw":
@@ -109,19 +140,15 @@ def _advance(t: Tracer, iterator: Any, sent: Any) -> tuple[bool, Any]:
     if type(iterator) is Generator:
         outcome = _resume(t, iterator, sent)
         return (False, outcome.value) if type(outcome) is Yielded else (True, outcome)
-    if (
-        t.use(sent) is not None
-        or type(class_attribute(t, type(iterator), "__next__")) not in DESCRIPTORS
-    ):
-        raise unsupported("`yield from` on this iterator")
-    item = _next(t, iterator, EXHAUSTED)
-    return (True, None) if item is EXHAUSTED else (False, item)
+    if t.use(sent) is None:
+        return _step(t, next, iterator)
+    return _step(t, t.call(getattr, iterator, "send"), sent)
 
 
 # The protocol
 
 
-def _refuse(iterator: Any) -> Any:
+def _from_outside(iterator: Any) -> Any:
     cause = f"advancing a {type(iterator).__name__} that was made outside the graph changes it"
     raise Untraceable("iterator", cause, "take the item outside, and pass it in")
 
@@ -135,6 +162,8 @@ def _iter(t: Tracer, iterable: Any, sentinel: Any = MISSING, /) -> Any:
         )
     if not defines(t, iterable, "__iter__") and defines(t, iterable, "__getitem__"):
         return _by_index(t, iterable, itertools.count())
+    if not defines(t, iterable, "__iter__"):
+        refuse(t, iter, iterable)
     iterator = t.call(required(t, iterable, "__iter__"))
     if not defines(t, iterator, "__next__"):
         raise would_raise("__iter__ did not return an iterator")
@@ -151,7 +180,7 @@ def _by_index(t: Tracer, sequence: Any, indices: Any) -> Iterator[Any]:
                 raise
             return MISSING
 
-    return _Steps(step)
+    return Steps(step)
 
 
 @handles(reversed)
@@ -169,10 +198,10 @@ def _next(t: Tracer, iterator: Any, default: Any = MISSING, /) -> Any:
         if type(iterator) is Generator:
             return _generator_method(t, types.GeneratorType.__next__, iterator)
         method = class_attribute(t, type_of(t, iterator), "__next__")
-        if type(method) not in DESCRIPTORS and type(iterator) is not _Steps:
+        if type(method) not in DESCRIPTORS and type(iterator) is not Steps:
             return t.call(required(t, iterator, "__next__"))
         if t.entry(iterator) is not None:
-            _refuse(iterator)
+            _from_outside(iterator)
         t.changing(iterator)
         return natively(next, iterator)
     except Raised as raised:
@@ -203,13 +232,13 @@ def _reentering(function: Callable[..., Any]) -> Callable[..., Any]:
     return reenter
 
 
-class _Steps:
+class Steps:
     """An iterator over the results of `step`, until one is MISSING."""
 
     def __init__(self, step: Callable[[], Any]) -> None:
         self.step = _reentering(step)
 
-    def __iter__(self) -> _Steps:
+    def __iter__(self) -> Steps:
         return self
 
     def __next__(self) -> Any:
@@ -227,7 +256,7 @@ def _adapt(t: Tracer, iterable: Any) -> Iterator[Any]:
         item = _next(t, iterator, EXHAUSTED)
         return MISSING if item is EXHAUSTED else item
 
-    return _Steps(step)
+    return Steps(step)
 
 
 class Comparable:
@@ -288,7 +317,7 @@ def _run_natively(function: Any, roles: str, **keyword_roles: str) -> None:
 
 
 _run_natively(zip, "iterable")
-_run_natively(enumerate, "iterable constant")
+_run_natively(enumerate, "iterable constant", iterable="iterable")
 _run_natively(map, "function iterable")
 _run_natively(filter, "predicate iterable")
 _run_natively(any, "truths")
@@ -296,7 +325,7 @@ _run_natively(all, "truths")
 _run_natively(functools.reduce, "function iterable value", initial="value")
 _run_natively(itertools.chain, "lazy")
 _run_natively(itertools.zip_longest, "iterable", fillvalue="value")
-_run_natively(itertools.repeat, "value constant")
+_run_natively(itertools.repeat, "value constant", object="value")
 _run_natively(itertools.count, "constant")
 _run_natively(itertools.compress, "iterable truths")
 _run_natively(itertools.starmap, "function iterables")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import types
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from stillframe.tracer.values import (
     Ref,
     Super,
     is_builtin_type,
+    natively,
     unsupported,
     would_raise,
 )
@@ -112,6 +113,15 @@ def required(t: Tracer, value: Any, name: str) -> Any:
     if method is MISSING or method is None:
         raise would_raise(f"a {type_of(t, value).__name__} has no {name}")
     return method
+
+
+def refuse(t: Tracer, function: Any, *operands: Any) -> NoReturn:
+    """Raise Python's own error for an operation that the operands' types do not define."""
+    used = [t.use(operand) for operand in operands]
+    if not any(isinstance(each, Array) or type(each) in _STANDS_FOR for each in used):
+        natively(function, *(each.value if type(each) is Ref else each for each in used))
+    kinds = " and ".join(type_of(t, each).__name__ for each in used)
+    raise would_raise(f"{function.__name__} is not defined for {kinds}")
 
 
 # Methods of builtin types, by the type that defines them: (t, descriptor, self, *args, **kwargs).

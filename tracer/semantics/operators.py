@@ -2,6 +2,7 @@
 
 import abc
 import operator
+import types
 from typing import Any
 
 from stillframe.runtime.array import Array
@@ -12,6 +13,7 @@ from stillframe.tracer.interpreter import Tracer, handles
 from stillframe.tracer.semantics.lookup import (
     class_attribute,
     defines,
+    refuse,
     required,
     special,
     type_of,
@@ -24,6 +26,7 @@ from stillframe.tracer.values import (
     Ref,
     is_builtin_type,
     is_named,
+    is_nan,
     natively,
     unsupported,
     would_raise,
@@ -42,6 +45,9 @@ def _binary(t: Tracer, function: Any, name: str, a: Any, b: Any, in_place: bool 
     attempts = [(a, forward, b), (b, reflected, a)]
     if isinstance(a, Array) or isinstance(b, Array):
         attempts = _with_arrays(attempts, name)
+        opts_out = t.use(class_attribute(t, right, "__array_ufunc__")) is None
+        if opts_out and isinstance(a, PlainArray) and not in_place:
+            del attempts[0]
     elif left is right and name not in _MIRRORS:
         del attempts[1]
     elif left is not right and issubclass(right, left):
@@ -59,6 +65,8 @@ def _binary(t: Tracer, function: Any, name: str, a: Any, b: Any, in_place: bool 
             raise unsupported(f"an operator between an array and a {type_of(t, other).__name__}")
     if name in ("eq", "ne"):
         return _is(t, a, b) is (name == "eq")
+    if is_builtin_type(left) and is_builtin_type(right) and not in_place:
+        refuse(t, function, a, b)
     raise would_raise(f"{name} is not defined for {left.__name__} and {right.__name__}")
 
 
@@ -104,6 +112,8 @@ def _register_unary(function: Any, *names: str, gives: type | None = None) -> No
         if not args or is_scalar(t.use(args[0])) or kwargs:
             return fold(t, function, *args, **kwargs)
         name = next((name for name in names if defines(t, args[0], name)), names[0])
+        if len(names) == 1 and not defines(t, args[0], name):
+            refuse(t, function, *args)
         rest = args[1:] or ([""] if function is format else [])
         result = t.call(required(t, args[0], name), *rest)
         if gives is not None and type_of(t, result) is not gives:
@@ -118,8 +128,8 @@ _register_unary(round, "__round__")
 _register_unary(len, "__len__", gives=int)
 _register_unary(operator.index, "__index__", gives=int)
 _register_unary(int, "__int__", "__index__", gives=int)
-_register_unary(float, "__float__", gives=float)
-_register_unary(complex, "__complex__", gives=complex)
+_register_unary(float, "__float__", "__index__", gives=float)
+_register_unary(complex, "__complex__", "__float__", "__index__", gives=complex)
 _register_unary(str, "__str__", gives=str)
 _register_unary(repr, "__repr__", gives=str)
 _register_unary(format, "__format__", gives=str)
@@ -199,6 +209,8 @@ def _getitem(t: Tracer, container: Any, key: Any, /) -> Any:
     container = t.use(container)
     if isinstance(container, type) and not defines(t, container, "__getitem__"):
         return t.invoke(t.call(getattr, container, "__class_getitem__"), (key,), {})
+    if not defines(t, container, "__getitem__"):
+        refuse(t, operator.getitem, container, key)
     return t.invoke(required(t, container, "__getitem__"), (key,), {})
 
 
@@ -219,8 +231,23 @@ def _contains(t: Tracer, container: Any, item: Any, /) -> bool:
     return any(equal(t, each, item) for each in t.iterate(container))
 
 
+@handles(operator.countOf)
+def _count_of(t: Tracer, container: Any, item: Any, /) -> int:
+    return sum(equal(t, each, item) for each in t.iterate(container))
+
+
+@handles(operator.indexOf)
+def _index_of(t: Tracer, container: Any, item: Any, /) -> int:
+    for at, each in enumerate(t.iterate(container)):
+        if equal(t, each, item):
+            return at
+    raise would_raise("the item is not in the sequence")
+
+
 def equal(t: Tracer, a: Any, b: Any) -> bool:
     """As containers compare their items."""
+    if is_nan(t.use(a)) and is_nan(t.use(b)):
+        raise unsupported("looking for NaN, which matches only the very same object,")
     return t.use(a) is t.use(b) or t.truth(t.call(operator.eq, a, b))
 
 
@@ -249,7 +276,11 @@ def _has_type_flag(t: Tracer, subject: Any, flag: int) -> bool:
 
 @handles(isinstance)
 def _isinstance(t: Tracer, value: Any, kinds: Any, /) -> Any:
-    kind = type_of(t, value)
+    kind, kinds = type_of(t, value), t.use(kinds)
+    if type(kinds) is tuple:
+        return any(_isinstance(t, value, each) for each in kinds)
+    if _has_own_checks(kinds):
+        return kind is kinds or t.truth(t.call(required(t, kinds, "__instancecheck__"), value))
     if any("__class__" in vars(base) for base in kind.__mro__[:-1]):
         raise unsupported("isinstance() on an object that disguises its class")
     return _issubclass(t, kind, kinds)
@@ -260,15 +291,24 @@ def _issubclass(t: Tracer, kind: Any, kinds: Any, /) -> Any:
     kinds = t.use(kinds)
     if type(kinds) is tuple:
         return any(_issubclass(t, kind, each) for each in kinds)
-    checks = ("__instancecheck__", "__subclasscheck__")
-    custom = (
-        base
-        for base in type(kinds).__mro__
-        if not is_builtin_type(base) and base is not abc.ABCMeta
-    )
-    if any(name in vars(base) for base in custom for name in checks):
-        raise unsupported(f"a class check through {type(kinds).__name__}")
-    return natively(issubclass, plain(t, kind), plain(t, kinds))
+    if type(kinds) is types.UnionType:
+        return _issubclass(t, kind, kinds.__args__)
+    if _has_own_checks(kinds):
+        return t.truth(t.call(required(t, kinds, "__subclasscheck__"), kind))
+    kind, kinds = plain(t, kind), plain(t, kinds)
+    result = natively(issubclass, kind, kinds)
+    # The answer changes when `__bases__` is set, or a virtual subclass is registered.
+    can_change = isinstance(kinds, abc.ABCMeta) or not any(map(is_builtin_type, (kind, kinds)))
+    if can_change and kind is not kinds and id(kind) not in t.born and id(kinds) not in t.born:
+        test = f"issubclass({t.script.identity(kind)}, {t.script.identity(kinds)})"
+        meaning = f"{kind.__name__} is{' not' * (not result)} a {kinds.__name__}"
+        t.script.require(test if result else f"not {test}", meaning)
+    return result
+
+
+def _has_own_checks(kinds: Any) -> bool:
+    custom = (b for b in type(kinds).__mro__ if not is_builtin_type(b) and b is not abc.ABCMeta)
+    return any({"__instancecheck__", "__subclasscheck__"} & vars(b).keys() for b in custom)
 
 
 @handles(hash)
