@@ -8,6 +8,7 @@ import enum
 import functools
 import gc
 import io
+import itertools
 import random
 import sys
 import threading
@@ -660,3 +661,191 @@ def case_compiled_generator_and_coroutine(jit):
         jit(later)(X).send(None)
     except StopIteration as stop:
         return next(stream), stream.send(3), stop.value
+
+
+def case_function_attributes_and_code_identity(jit):
+    def helper(x):
+        helper.calls += 1
+        return x * helper.calls
+
+    helper.calls = 0
+    return after_each(jit(lambda x: helper(helper(x))), lambda: None, setting(helper, "calls", 0.5))
+
+
+def case_globals_written_through_the_module(jit):
+    module = types.ModuleType("state")
+    exec("k = 1\ndef get():\n    return k\ndef put(v):\n    global k\n    k = v", vars(module))
+
+    def f(x):
+        module.k += 1
+        x = x * module.get()
+        module.put(module.k * 2)
+        return x + module.k
+
+    g = jit(f)
+    return g(X), g(X), g(X), module.k
+
+
+def case_class_attribute_written_through_a_base(jit):
+    class Base:
+        k = 1
+
+    class Child(Base):
+        pass
+
+    def f(x, a, b):
+        type(a).k += 1
+        return x * b.k
+
+    g = jit(f)
+    return g(X, Base(), Child()), g(X, Child(), Base()), g(X, Base(), Child()), Base.k, Child.k
+
+
+def case_changing_keys_may_collide(jit):
+    def f(x, table, a, b):
+        table[a] = 1
+        table[b] = 2
+        del table[a]
+        return x + len(table)
+
+    g, out = jit(f), []
+    for a, b in ("ab", "cd", "ef", "gg", "hi"):
+        table = {}
+        out.append((g(X, table, a, b), table))
+    return out
+
+
+def case_ordered_dict_order_is_guarded(jit):
+    table = collections.OrderedDict(a=1, b=2)
+    return after_each(
+        jit(lambda x: [x * v for v in table.values()] + list(table.copy())),
+        lambda: table.move_to_end("a"),
+        lambda: table.move_to_end("a", last=False),
+    )
+
+
+def case_defaultdict_read_inserts(jit):
+    table = collections.defaultdict(int)
+    out = after_each(
+        jit(lambda x: x + table["k"] + len(table)),
+        table.clear,
+        lambda: (table.clear(), setattr(table, "default_factory", lambda: 5)),
+        lambda: (table.clear(), setattr(table, "default_factory", None)),
+    )
+    return out, dict(table)
+
+
+def case_property_and_slot_replaced(jit):
+    class Slotted:
+        __slots__ = ("k",)
+
+        @property
+        def twice(self):
+            return self.k * 2
+
+    obj = Slotted()
+    return after_each(
+        jit(lambda x: x * obj.twice),
+        setting(obj, "k", 1),
+        setting(Slotted, "twice", property(lambda self: -self.k)),
+        setting(Slotted, "k", 7),
+        setting(Slotted, "twice", staticmethod(3)),
+    )
+
+
+def case_numpy_function_patched(jit):
+    g, original = jit(lambda x: np.tanh(x)), np.tanh
+    try:
+        return after_each(g, setting(np, "tanh", lambda x: x + 1))
+    finally:
+        np.tanh = original
+
+
+def case_arguments_are_returned_as_they_are(jit):
+    def f(x, pair, text, big, *rest, **named):
+        named["seen"] = len(pair) + len(text) + big
+        return x + 1, pair, text, big, named
+
+    g, out = jit(f), []
+    for _ in range(3):
+        args, named = (tuple([X, 1]), "a b" * len(out), int("1" * 20)), {"k": 1}  # noqa: C409
+        result = g(X, *args, **named)
+        out.append(([a is b for a, b in zip(args, result[1:])], named, result[4]))
+    return out
+
+
+def case_constant_containers_are_fresh(jit):
+    def f(x):
+        return x + 1, [1, 2, 3], {"k": []}, {1, 2, 3}, "a,b".split(","), bytearray(2)
+
+    g = jit(f)
+    _, items, table, members, words, buffer = g(X)
+    items.clear(), table["k"].append(1), members.clear(), words.clear(), buffer.clear()
+    return g(X)
+
+
+def case_exception_object_is_reused(jit):
+    error = KeyError("kept")
+
+    def f(x):
+        try:
+            x += 1
+            raise error
+        except KeyError as caught:
+            return x, caught is error, caught.__traceback__ is not None
+
+    g = jit(f)
+    return g(X.copy()), g(X.copy())
+
+
+def case_caught_exception_escapes(jit):
+    def f(x, errors):
+        for k in (0, 1):
+            try:
+                x = x + 1 // k
+            except ZeroDivisionError as error:
+                errors.append(error)
+        return x
+
+    g, errors = jit(f), []
+    return g(X, errors), g(X, errors), [(repr(e), e.__traceback__.tb_lineno) for e in errors]
+
+
+def case_context_of_an_error_thrown_into_a_generator(jit):
+    @contextlib.contextmanager
+    def translate():
+        try:
+            yield
+        except KeyError:
+            raise ValueError("translated")  # noqa: B904
+
+    def f(x):
+        try:
+            with translate():
+                raise KeyError("k")
+        except ValueError as error:
+            return x + 1, repr(error.__context__), repr(error.__context__.__context__)
+
+    return jit(f)(X)
+
+
+def case_locks_and_clocks(jit):
+    lock, ticks = threading.Lock(), itertools.count()
+
+    def f(x):
+        with lock:
+            return x + next(ticks), lock.locked()
+
+    g = jit(f)
+    return g(X), g(X), lock.locked()
+
+
+def case_stop_iteration_inside_builtins(jit):
+    def first(items):
+        return next(iter(items))
+
+    def f(x):
+        taken = list(map(first, [[x], [], [x]]))
+        return x + len(taken), sum(1 for _ in filter(first, [[1], []])), list(zip(map(first, [[]])))
+
+    return jit(f)(X)

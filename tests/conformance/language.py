@@ -12,6 +12,7 @@ import functools
 import heapq
 import itertools
 import math
+import numbers
 import operator
 import sys
 import types
@@ -1014,5 +1015,203 @@ def case_exception_groups(jit):
         except* ValueError:
             x = x - 5
         return x
+
+    return twice(jit, f)
+
+
+def whole_errors_of_several_kinds_dispatch(jit):
+    class Retry(Exception):
+        pass
+
+    def check(x, attempts):
+        assert x.ndim == 1, f"bad {x.shape}"
+        if attempts < 2:
+            raise Retry
+        raise OSError(2, "missing") from None
+
+    def f(x):
+        seen = []
+        for attempts, value in enumerate((x[None], x, x)):
+            try:
+                check(value, attempts)
+            except (Retry, AssertionError) as error:
+                seen.append(repr(error))
+            except OSError as error:
+                seen.append((type(error), error.errno, str(error)))
+        return x * len(seen), seen
+
+    return twice(jit, f)
+
+
+def case_missing_names_are_caught(jit):
+    def f(x):
+        if x.ndim == 2:
+            y = x
+        try:
+            return y
+        except UnboundLocalError:
+            x = x + 1
+        try:
+            x = x + undefined
+        except NameError as error:
+            x = x * len(error.name)
+        return x, getattr(np, "absent", 1), hasattr(math, "tau"), hasattr(x, "shape")
+
+    return twice(jit, f)
+
+
+def whole_imports_inside(jit):
+    def f(x):
+        import math as m
+        from functools import reduce
+
+        import numpy.linalg
+
+        return reduce(np.add, [x, m.pi]), numpy.linalg.norm(x)
+
+    return twice(jit, f)
+
+
+def whole_types_made_inside(jit):
+    def f(x):
+        box = types.SimpleNamespace(a=x, **{"b": 2})
+        box.c = box.a * box.b
+        sentinel = object()
+        same = box == types.SimpleNamespace(**vars(box))
+        return box.c, {}.get(1, sentinel) is sentinel, same
+
+    return twice(jit, f)
+
+
+def whole_dict_views(jit):
+    def f(x, table):
+        both = table.keys() & {"a", "z"}
+        rest = {k: v for k, v in table.items() if k not in both}
+        backwards = dict(reversed(table.items()))
+        best = max(table, key=table.get)
+        return x * sum(table.values()), rest, backwards, best, ("a", 1) in table.items(), both
+
+    return twice(jit, f, {"a": 1, "b": 2})
+
+
+def whole_sets(jit):
+    allowed = frozenset({"a", "b"})
+
+    def f(x, names):
+        chosen = {name for name in names if name in allowed} | set(allowed)
+        chosen.difference_update(["a"])
+        return x * len(chosen), sorted(chosen), chosen <= allowed, frozenset(names) == allowed
+
+    return twice(jit, f, ["a", "c"])
+
+
+def whole_nested_structures_are_mapped(jit):
+    Pair = collections.namedtuple("Pair", "a b", defaults=[1.0])
+
+    def walk(fn, tree):
+        if isinstance(tree, collections.abc.Mapping):
+            return type(tree)((k, walk(fn, v)) for k, v in tree.items())
+        if isinstance(tree, tuple) and hasattr(tree, "_fields"):
+            return type(tree)(*(walk(fn, v) for v in tree))
+        if isinstance(tree, list | tuple):
+            return type(tree)(map(functools.partial(walk, fn), tree))
+        return fn(tree)
+
+    def f(x):
+        tree = collections.OrderedDict(p=[x, (x, 2)], q=Pair(x), r={"k": x})
+        out = walk(lambda v: v * 2, tree)
+        return out["p"], tuple(out["q"]), out["r"], list(out)
+
+    return twice(jit, f)
+
+
+def whole_numbers_and_their_methods(jit):
+    def f(x, n):
+        k = n.bit_length() + int("12") + float("1.5") + abs(-n) + pow(n, 2, 5) + (2.0).is_integer()
+        z = complex(n, 1)
+        checks = isinstance(n, numbers.Integral), isinstance(x, typing.Sequence), type(n) is int
+        return x * k + z.real, z.conjugate(), checks, bin(n), round(2.5), 2**70 % 7, b"a" * n
+
+    return twice(jit, f, 5)
+
+
+def whole_formatting_of_objects(jit):
+    class Named:
+        def __repr__(self):
+            return "<named>"
+
+    def f(x):
+        items = [Named(), {"k": (Named(),)}]
+        return x + 1, f"{items}", "%s|%r" % (Named(), 2), "{!r:>9}".format(Named())  # noqa: UP031, UP032
+
+    return twice(jit, f)
+
+
+def whole_class_state_and_registries(jit):
+    class Node:
+        count = 0
+        registry: typing.ClassVar = {}
+
+        def __init_subclass__(cls):
+            Node.registry[cls.__name__] = cls
+
+        def __init__(self, v):
+            type(self).count += 1
+            self.__secret = v
+
+        def __call__(self, x):
+            return x * self.__secret
+
+        def __len__(self):
+            return 0
+
+    class Leaf(Node):
+        pass
+
+    def f(x):
+        node = Node.registry["Leaf"](x)
+        return node(x), bool(node), list(node.__dict__), Leaf.__mro__[1].count
+
+    return twice(jit, f), Leaf.count
+
+
+def whole_enum_lookups(jit):
+    class Mode(enum.Enum):
+        A = (1, "one")
+        B = (2, "two")
+
+        def __init__(self, k, word):
+            self.k, self.word = k, word
+
+        @property
+        def double(self):
+            return self.k * 2
+
+    class Access(enum.IntFlag):
+        R, W, BOTH = 1, 2, 3
+
+    def f(x, mode):
+        checks = mode == Mode.A, mode in (Mode.B,), mode in Mode, len(Mode), list(Mode.__members__)
+        flags = Access.R | Access.W
+        return x * mode.double, checks, str(mode), repr(mode), bool(flags & Access.W), flags.value
+
+    return twice(jit, f, Mode.B)
+
+
+def whole_ranges_and_slices_as_arguments(jit):
+    def f(x, span, cut, steps):
+        return sum(x[cut] * k for k in span), span[1], len(span), [x * v for v in steps]
+
+    return twice(jit, f, range(1, 7, 2), slice(0, 2), {2.0})
+
+
+def case_identity_of_objects(jit):
+    def f(x):
+        items, seen, total = [x, x + 1, x], set(), 0
+        for item in items:
+            if id(item) not in seen:
+                seen.add(id(item))
+                total = total + item
+        return total
 
     return twice(jit, f)

@@ -50,6 +50,7 @@ _TRACED_MODULES = frozenset(
     "abc bisect collections _collections_abc contextlib dataclasses enum functools heapq"
     " operator types typing".split()
 )
+_PREDICATES = ("inspect.is", "inspect._has_", "inspect._signature_is_")
 _STANDARD = ("<frozen ", sysconfig.get_path("stdlib"))
 _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 _ALLOCATED = (object, types.SimpleNamespace, *CONTAINERS)
@@ -79,7 +80,8 @@ def _function(t: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, A
     if code in markers.TRANSPARENT_CODES:
         return t.invoke(t.item(t.instance_dict(function), "__wrapped__"), args, kwargs)
     is_standard = package in sys.stdlib_module_names and code.co_filename.startswith(_STANDARD)
-    if (is_standard and package not in _TRACED_MODULES) or code.co_flags & _ASYNCHRONOUS:
+    is_support = package in _TRACED_MODULES or f"{package}.{code.co_name}".startswith(_PREDICATES)
+    if (is_standard and not is_support) or code.co_flags & _ASYNCHRONOUS:
         raise unsupported(f"{module_of(function)}.{code.co_qualname}()")
     frame = Frame(decode(code), _globals_of(t, function), _bind(t, function, code, args, kwargs))
     frame.capturing = code is markers.CAPTURING_CODE
@@ -181,7 +183,12 @@ def _descriptor(t: Tracer, descriptor: Any, args: Sequence[Any], kwargs: dict[st
         return t.invoke(next, args, {}) if name == "__next__" else instance
     if handler is None:
         raise unsupported(f"{owner.__name__}.{name}()")
-    return handler(t, descriptor, instance, *args[1:], **kwargs)
+    try:
+        return handler(t, descriptor, instance, *args[1:], **kwargs)
+    except TypeError as error:
+        if error.__traceback__ is not None and error.__traceback__.tb_next is None:
+            raise would_raise(f"these arguments of {name}() are not traced") from None
+        raise
 
 
 @calls(types.BuiltinFunctionType, types.MethodWrapperType)
@@ -204,9 +211,9 @@ def _builtin(t: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, An
 
 def _allocate(t: Tracer, base: type, kind: Any, args: Sequence[Any]) -> Any:
     """`base.__new__(kind, ...)`."""
-    known = base in _ALLOCATED or (
-        issubclass(base, BaseException) and not issubclass(base, OSError | BaseExceptionGroup)
-    )
+    known = base in _ALLOCATED or issubclass(base, BaseException)
+    if issubclass(base, OSError | BaseExceptionGroup):  # these look into their arguments
+        known = all(is_scalar(t.use(arg)) for arg in args)
     if not known or not isinstance(kind, type) or issubclass(kind, Array):
         raise unsupported(f"making a {getattr(kind, '__name__', 'object')}")
     if class_attribute(t, kind, "__del__") is not MISSING:
@@ -269,11 +276,19 @@ def _object_method(t: Tracer, descriptor: Any, instance: Any, /, *args: Any) -> 
 
 
 @methods_of(types.SimpleNamespace)
-def _namespace_method(t: Tracer, descriptor: Any, instance: Any, /, **kwargs: Any) -> None:
-    if descriptor.__name__ != "__init__":
+def _namespace_method(
+    t: Tracer, descriptor: Any, instance: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    if descriptor.__name__ in ("__eq__", "__ne__"):
+        if not issubclass(type_of(t, *args), types.SimpleNamespace):
+            return NotImplemented
+        sides = (t.instance_dict(t.use(side)) for side in (instance, *args))
+        return t.call(getattr(operator, descriptor.__name__), *sides)
+    if descriptor.__name__ != "__init__" or args:
         raise unsupported(f"SimpleNamespace.{descriptor.__name__}")
     for name, value in kwargs.items():
         t.set_item(t.instance_dict(instance), name, value)
+    return None
 
 
 @methods_of(types.FunctionType, staticmethod)

@@ -14,6 +14,7 @@ from typing import Any
 
 from stillframe.tracer.code import operations
 from stillframe.tracer.interpreter import Tracer, handles
+from stillframe.tracer.semantics.formatting import formatted
 from stillframe.tracer.semantics.iteration import Comparable, Steps
 from stillframe.tracer.semantics.lookup import defines, methods_of, special, type_of
 from stillframe.tracer.semantics.scalars import fold, is_scalar, plain
@@ -110,7 +111,8 @@ def _run(
 ) -> Any:
     if roles is None:
         if descriptor.__name__ == "__repr__":
-            return fold(t, repr, container)
+            is_exact = type(container) in (list, tuple, dict)
+            return (formatted if is_exact else fold)(t, descriptor, container)
         raise unsupported(f"{descriptor.__objclass__.__name__}.{descriptor.__name__}()")
     listed = roles.lstrip("! ").split() or ["value"]
     if listed == ["peer"] and not _is_peer(t, descriptor, args[0]):

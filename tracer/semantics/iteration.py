@@ -156,9 +156,9 @@ def _from_outside(iterator: Any) -> Any:
 @handles(iter)
 def _iter(t: Tracer, iterable: Any, sentinel: Any = MISSING, /) -> Any:
     if sentinel is not MISSING:
-        step = _reentering(lambda: t.call(iterable))
+        step = reentering(lambda: t.call(iterable))
         return itertools.takewhile(
-            _reentering(lambda x: not equal(t, x, sentinel)), iter(step, MISSING)
+            reentering(lambda x: not equal(t, x, sentinel)), iter(step, MISSING)
         )
     if not defines(t, iterable, "__iter__") and defines(t, iterable, "__getitem__"):
         return _by_index(t, iterable, itertools.count())
@@ -220,7 +220,7 @@ def _unpack(t: Tracer, iterable: Any, before: int, after: int | None) -> Any:
 # Adapters
 
 
-def _reentering(function: Callable[..., Any]) -> Callable[..., Any]:
+def reentering(function: Callable[..., Any]) -> Callable[..., Any]:
     def reenter(*args: Any) -> Any:
         try:
             return function(*args)
@@ -236,7 +236,7 @@ class Steps:
     """An iterator over the results of `step`, until one is MISSING."""
 
     def __init__(self, step: Callable[[], Any]) -> None:
-        self.step = _reentering(step)
+        self.step = reentering(step)
 
     def __iter__(self) -> Steps:
         return self
@@ -266,10 +266,10 @@ class Comparable:
         self.t, self.value = t, value
 
     def _compare(self, relation: Any, other: Any) -> Any:
-        return _reentering(lambda: self.t.truth(self.t.call(relation, self.value, other.value)))()
+        return reentering(lambda: self.t.truth(self.t.call(relation, self.value, other.value)))()
 
     def __eq__(self, other: Any) -> Any:
-        return _reentering(equal)(self.t, self.value, other.value)
+        return reentering(equal)(self.t, self.value, other.value)
 
     __lt__ = functools.partialmethod(_compare, operator.lt)
     __le__ = functools.partialmethod(_compare, operator.le)
@@ -279,16 +279,16 @@ class Comparable:
 
 def sort_key(t: Tracer, key: Any) -> Callable[[Any], Any]:
     is_identity = t.use(key) is None
-    return _reentering(lambda item: Comparable(t, item if is_identity else t.call(key, item)))
+    return reentering(lambda item: Comparable(t, item if is_identity else t.call(key, item)))
 
 
 def _function(t: Tracer, function: Any) -> Any:
-    return _reentering(functools.partial(t.call, function))
+    return reentering(functools.partial(t.call, function))
 
 
 def _predicate(t: Tracer, test: Any) -> Any:
     function = bool if t.use(test) is None else test
-    return _reentering(lambda item: t.truth(t.call(function, item)))
+    return reentering(lambda item: t.truth(t.call(function, item)))
 
 
 _ROLES: dict[str, Callable[[Tracer, Any], Any]] = {
@@ -298,7 +298,7 @@ _ROLES: dict[str, Callable[[Tracer, Any], Any]] = {
     "constant": plain,
     "value": lambda t, value: value,
     "truths": lambda t, items: map(_predicate(t, None), _adapt(t, items)),
-    "iterables": lambda t, items: map(_reentering(functools.partial(_adapt, t)), _adapt(t, items)),
+    "iterables": lambda t, items: map(reentering(functools.partial(_adapt, t)), _adapt(t, items)),
     "lazy": lambda t, items: itertools.chain.from_iterable(_ROLES["iterables"](t, (items,))),
 }
 
