@@ -13,12 +13,14 @@ import numpy as np
 
 from stillframe.runtime.array import Array
 from stillframe.runtime.modes import Untraceable
+from stillframe.tracer.code.frames import Frame
 from stillframe.tracer.script import Script, is_plain_name, tuple_of
 from stillframe.tracer.values import (
     CONTAINERS,
     MISSING,
     SCALARS,
     SINGLETONS,
+    Generator,
     Ref,
     builtin_base,
     is_named,
@@ -75,6 +77,9 @@ class World:
         self.script, self.history = script, history
         self.outside: dict[int, Outside] = {}
         self.born: dict[int, Birth] = {}
+        # Generators that run code when dropped. A break would hold one for longer than Python
+        # does, so if one has to be real, Python runs the code that makes it and uses it.
+        self.cleaning_up: set[Frame] = set()
         self.effects: list[Effect] = []
         self.overwritable: dict[int, dict[Any, int]] = {}  # effects that a later write replaces
         self.step = 0  # counts the instructions that a break could stop at
@@ -185,7 +190,8 @@ class World:
 
     def made(self, value: Any) -> Any:
         if id(value) not in self.born:
-            self.born[id(value)] = Birth(value, self.step, self.clock)
+            is_timely = type(value) is Generator and value.frame in self.cleaning_up
+            self.born[id(value)] = Birth(value, 0 if is_timely else self.step, self.clock)
         return value
 
     # Fields: slots, cell contents, and the attributes of builtin objects

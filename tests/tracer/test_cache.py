@@ -130,6 +130,28 @@ def test_a_finaliser_runs_when_it_would_in_python():
     assert log == ["freed", "after"]
 
 
+@pytest.mark.parametrize("note", [lambda value: value, pause])
+def test_an_abandoned_generator_is_closed_when_it_would_be_in_python(note):
+    log = []
+
+    def source(x):
+        try:
+            yield note(x + 1)
+            yield x + 2
+        finally:
+            log.append("closed")
+
+    def f(x):
+        for item in source(x):
+            log.append("got")
+            if item.ndim:
+                break
+        log.append("after")
+
+    compiled(f)(X)
+    assert log == ["got", "closed", "after"]
+
+
 # Bounds
 
 

@@ -1,5 +1,6 @@
 """Calling functions, methods, classes and other objects."""
 
+import contextlib
 import functools
 import inspect
 import operator
@@ -88,6 +89,10 @@ def _function(t: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, A
     # A break inside another library would only cut it into useless pieces.
     installed = f"-packages{os.sep}" in code.co_filename and package not in (t.home, "stillframe")
     frame.pausable = not installed and not code.co_flags & inspect.CO_GENERATOR
+    if code.co_flags & inspect.CO_GENERATOR and any(i.handler for i in frame.program.instructions):
+        is_managed = t.frames and t.frames[-1].globals is vars(contextlib)
+        if not is_managed:
+            t.cleaning_up.add(frame)
     return frame
 
 
