@@ -548,6 +548,35 @@ def whole_copies(jit):
     return twice(jit, f)
 
 
+def case_copies_follow_sharing_and_hooks(jit):
+    class Hooked:
+        def __deepcopy__(self, memo):
+            return "hooked"
+
+    def f(a, b, extra):
+        first, second, other = copy.deepcopy([a, b, extra])
+        first += 1
+        return second, other == "hooked", other is extra, copy.deepcopy(a, {}), a
+
+    g, x = jit(f), np.ones(2)
+    calls = [(x, x + 0, 1), (x, x, 1), (x, x + 0, Hooked()), (x, x + 0, object())]
+    return [g(*args) for args in calls]
+
+
+def case_record_keys_change(jit):
+    @dataclasses.dataclass(frozen=True, slots=True)
+    class Key:
+        n: int
+
+    def f(x, table, n):
+        table[Key(n)] = table.get(Key(n), 0) + x
+        return len(table)
+
+    g, table = jit(f), {}
+    sizes = [g(np.ones(2), table, n) for n in (1, 2, 1, 3, 2, 1)]
+    return sizes, [(key.n, value) for key, value in table.items()]
+
+
 def whole_list_and_dict_methods(jit):
     def f(x):
         items = [3, 1, 2]

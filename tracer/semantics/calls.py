@@ -77,7 +77,7 @@ def _function(t: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, A
     if code is markers.EAGER_CODE:
         raise Untraceable("not-to-static", "the function is marked not_to_static")
     if code in SUBSTITUTES:
-        return SUBSTITUTES[code](t, function, *args, **kwargs)
+        return _hand_to(SUBSTITUTES[code], t, function, args, kwargs)
     if code in markers.TRANSPARENT_CODES:
         return t.invoke(t.item(t.instance_dict(function), "__wrapped__"), args, kwargs)
     is_standard = package in sys.stdlib_module_names and code.co_filename.startswith(_STANDARD)
@@ -188,11 +188,15 @@ def _descriptor(t: Tracer, descriptor: Any, args: Sequence[Any], kwargs: dict[st
         return t.invoke(next, args, {}) if name == "__next__" else instance
     if handler is None:
         raise unsupported(f"{owner.__name__}.{name}()")
+    return _hand_to(handler, t, descriptor, (instance, *args[1:]), kwargs)
+
+
+def _hand_to(handler: Any, t: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     try:
-        return handler(t, descriptor, instance, *args[1:], **kwargs)
+        return handler(t, function, *args, **kwargs)
     except TypeError as error:
         if error.__traceback__ is not None and error.__traceback__.tb_next is None:
-            raise would_raise(f"these arguments of {name}() are not traced") from None
+            raise would_raise(f"these arguments of {function.__name__}() are not traced") from None
         raise
 
 

@@ -124,14 +124,12 @@ _COPY_HOOKS = (
 
 
 @_substitute(copy.copy)
-def _copy(t: Tracer, _: Any, value: Any) -> Any:
+def _copy(t: Tracer, _: Any, value: Any, /) -> Any:
     return _duplicate(t, value, lambda part: part, {})
 
 
 @_substitute(copy.deepcopy)
-def _deepcopy(t: Tracer, _: Any, value: Any, *memo: Any, **named: Any) -> Any:
-    if memo or named:
-        raise unsupported("deepcopy() with a memo")
+def _deepcopy(t: Tracer, _: Any, value: Any, /) -> Any:
     copies: dict[int, tuple[Any, Any]] = {}
 
     def deep(part: Any) -> Any:
@@ -150,7 +148,8 @@ def _duplicate(t: Tracer, value: Any, inner: Callable[[Any], Any], copies: dict[
     """A copy that holds `inner` of each part. It enters `copies` before its parts are made."""
     value = t.use(value)
     kind: Any = type(value)
-    if is_scalar(value) or is_named(value) or kind in (types.FunctionType, PlainScalar):
+    is_shared = is_named(value) and kind is not object
+    if is_scalar(value) or is_shared or kind in (types.FunctionType, PlainScalar):
         return value
     if kind is PlainArray:
         return t.call(np.copy, value)
