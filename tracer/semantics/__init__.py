@@ -7,10 +7,12 @@ from stillframe.tracer.semantics import (
     calls,
     containers,
     exceptions,
+    formatting,
     iteration,
     operators,
     scalars,
     scopes,
+    standard,
 )
 
 __all__ = [
@@ -20,8 +22,10 @@ __all__ = [
     "calls",
     "containers",
     "exceptions",
+    "formatting",
     "iteration",
     "operators",
     "scalars",
     "scopes",
+    "standard",
 ]

@@ -1,5 +1,6 @@
 """Calling functions, methods, classes and other objects."""
 
+import contextlib
 import functools
 import inspect
 import operator
@@ -7,7 +8,7 @@ import os
 import sys
 import sysconfig
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from stillframe.runtime.array import Array
@@ -24,6 +25,7 @@ from stillframe.tracer.semantics.lookup import (
     bind,
     class_attribute,
     methods_of,
+    refuse,
     required,
     special,
     type_of,
@@ -46,12 +48,16 @@ from stillframe.tracer.values import (
 
 # The standard modules that are language support. A call into any other is a break.
 _TRACED_MODULES = frozenset(
-    "abc collections _collections_abc contextlib dataclasses enum functools"
+    "abc bisect collections _collections_abc contextlib dataclasses enum functools heapq"
     " operator types typing".split()
 )
+_PREDICATES = ("inspect.is", "inspect._has_", "inspect._signature_is_")
 _STANDARD = ("<frozen ", sysconfig.get_path("stdlib"))
 _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 _ALLOCATED = (object, types.SimpleNamespace, *CONTAINERS)
+
+# Functions of the standard library that are not stepped through: (t, function, *args, **kwargs).
+SUBSTITUTES: dict[types.CodeType, Callable[..., Any]] = {}
 
 
 @calls(types.FunctionType)
@@ -70,16 +76,23 @@ def _function(t: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, A
     code = _code_of(t, function)
     if code is markers.EAGER_CODE:
         raise Untraceable("not-to-static", "the function is marked not_to_static")
+    if code in SUBSTITUTES:
+        return _hand_to(SUBSTITUTES[code], t, function, args, kwargs)
     if code in markers.TRANSPARENT_CODES:
         return t.invoke(t.item(t.instance_dict(function), "__wrapped__"), args, kwargs)
     is_standard = package in sys.stdlib_module_names and code.co_filename.startswith(_STANDARD)
-    if (is_standard and package not in _TRACED_MODULES) or code.co_flags & _ASYNCHRONOUS:
+    is_support = package in _TRACED_MODULES or f"{package}.{code.co_name}".startswith(_PREDICATES)
+    if (is_standard and not is_support) or code.co_flags & _ASYNCHRONOUS:
         raise unsupported(f"{module_of(function)}.{code.co_qualname}()")
     frame = Frame(decode(code), _globals_of(t, function), _bind(t, function, code, args, kwargs))
     frame.capturing = code is markers.CAPTURING_CODE
     # A break inside another library would only cut it into useless pieces.
     installed = f"-packages{os.sep}" in code.co_filename and package not in (t.home, "stillframe")
     frame.pausable = not installed and not code.co_flags & inspect.CO_GENERATOR
+    if code.co_flags & inspect.CO_GENERATOR and any(i.handler for i in frame.program.instructions):
+        is_managed = t.frames and t.frames[-1].globals is vars(contextlib)
+        if not is_managed:
+            t.cleaning_up.add(frame)
     return frame
 
 
@@ -166,6 +179,8 @@ def _descriptor(t: Tracer, descriptor: Any, args: Sequence[Any], kwargs: dict[st
         raise would_raise(f"{owner.__name__}.{name} does not apply to this object")
     if name in ("__getattribute__", "__setattr__", "__delattr__"):
         return attributes.slot(t, descriptor, instance, *args[1:])
+    if name == "__class_getitem__":
+        return natively(descriptor, instance, *plain(t, tuple(args[1:])))
     if isinstance(instance, Array):
         return call_method(t, name, instance, *args[1:], **kwargs)
     handler = exception_method if issubclass(owner, BaseException) else METHODS.get(owner)
@@ -173,7 +188,16 @@ def _descriptor(t: Tracer, descriptor: Any, args: Sequence[Any], kwargs: dict[st
         return t.invoke(next, args, {}) if name == "__next__" else instance
     if handler is None:
         raise unsupported(f"{owner.__name__}.{name}()")
-    return handler(t, descriptor, instance, *args[1:], **kwargs)
+    return _hand_to(handler, t, descriptor, (instance, *args[1:]), kwargs)
+
+
+def _hand_to(handler: Any, t: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    try:
+        return handler(t, function, *args, **kwargs)
+    except TypeError as error:
+        if error.__traceback__ is not None and error.__traceback__.tb_next is None:
+            raise would_raise(f"these arguments of {function.__name__}() are not traced") from None
+        raise
 
 
 @calls(types.BuiltinFunctionType, types.MethodWrapperType)
@@ -196,13 +220,14 @@ def _builtin(t: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, An
 
 def _allocate(t: Tracer, base: type, kind: Any, args: Sequence[Any]) -> Any:
     """`base.__new__(kind, ...)`."""
-    known = base in _ALLOCATED or (
-        issubclass(base, BaseException) and not issubclass(base, OSError | BaseExceptionGroup)
-    )
+    known = base in _ALLOCATED or issubclass(base, BaseException)
+    if issubclass(base, OSError | BaseExceptionGroup):  # these look into their arguments
+        known = all(is_scalar(t.use(arg)) for arg in args)
     if not known or not isinstance(kind, type) or issubclass(kind, Array):
         raise unsupported(f"making a {getattr(kind, '__name__', 'object')}")
     if class_attribute(t, kind, "__del__") is not MISSING:
-        raise unsupported(f"making a {kind.__name__}, which has a __del__,")
+        # At a break it would be held for longer than Python holds it.
+        raise Untraceable("lifetime", f"a {kind.__name__} is made, and has a __del__", at=0)
     if base is tuple or base is frozenset:
         items = [
             t.collect(arg) if base is tuple else list(map(t.key, t.collect(arg))) for arg in args
@@ -214,6 +239,8 @@ def _allocate(t: Tracer, base: type, kind: Any, args: Sequence[Any]) -> Any:
 
 @calls(object)
 def _object(t: Tracer, instance: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if class_attribute(t, type_of(t, instance), "__call__") is MISSING:
+        refuse(t, operator.call, instance)
     return t.invoke(required(t, instance, "__call__"), args, kwargs)
 
 
@@ -258,11 +285,19 @@ def _object_method(t: Tracer, descriptor: Any, instance: Any, /, *args: Any) -> 
 
 
 @methods_of(types.SimpleNamespace)
-def _namespace_method(t: Tracer, descriptor: Any, instance: Any, /, **kwargs: Any) -> None:
-    if descriptor.__name__ != "__init__":
+def _namespace_method(
+    t: Tracer, descriptor: Any, instance: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    if descriptor.__name__ in ("__eq__", "__ne__"):
+        if not issubclass(type_of(t, *args), types.SimpleNamespace):
+            return NotImplemented
+        sides = (t.instance_dict(t.use(side)) for side in (instance, *args))
+        return t.call(getattr(operator, descriptor.__name__), *sides)
+    if descriptor.__name__ != "__init__" or args:
         raise unsupported(f"SimpleNamespace.{descriptor.__name__}")
     for name, value in kwargs.items():
         t.set_item(t.instance_dict(instance), name, value)
+    return None
 
 
 @methods_of(types.FunctionType, staticmethod)
@@ -331,13 +366,15 @@ def _partial_method(t: Tracer, descriptor: Any, partial: Any, /, *args: Any, **k
 
 
 def _register_getter(kind: Any) -> None:
-    handles(kind)(lambda t, *args: natively(kind, *plain(t, args)))
+    handles(kind)(lambda t, *args, **named: natively(kind, *plain(t, args), **plain(t, named)))
 
 
 @methods_of(operator.itemgetter, operator.attrgetter, operator.methodcaller)
 def _getter_method(t: Tracer, descriptor: Any, getter: Any, target: Any = MISSING, /) -> Any:
     entry = t.entry(getter)
     kind, parts = getter.__reduce__()[:2]
+    if descriptor.__name__ == "__call__" and type(kind) is functools.partial and entry is None:
+        return t.invoke(t.call(getattr, target, *kind.args), parts, kind.keywords)
     if descriptor.__name__ != "__call__" or target is MISSING or kind is not type(getter):
         raise unsupported(f"this use of {type(getter).__name__}")
     if entry is not None:
