@@ -141,6 +141,24 @@ def indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
     return axes if sparse else shapes.stack([views.broadcast(each, to=shape) for each in axes])
 
 
+def grid(key: Any, sparse: bool) -> Any:
+    """`np.ogrid[key]` if `sparse`, else `np.mgrid[key]`."""
+    like, spans = leader(), key if isinstance(key, tuple) else (key,)
+    bounds = [(s.start or 0, s.stop, 1 if s.step is None else s.step) for s in spans]
+    if all(type(bound) in (int, Symbolic) for each in bounds for bound in each):
+        vectors = [arange(like, *each) for each in bounds]
+    else:
+        fixed = tuple(
+            slice(*(b if type(b) is complex else _plain(b) for b in each)) for each in bounds
+        )
+        found = np.ogrid[fixed] if isinstance(key, tuple) else [np.ogrid[fixed[0]]]
+        vectors = [like._literal(np.ravel(each)) for each in found]
+    if not isinstance(key, tuple):
+        return vectors[0]
+    axes, shape = _open_mesh(vectors), tuple(each.size for each in vectors)
+    return axes if sparse else shapes.stack([views.broadcast(each, to=shape) for each in axes])
+
+
 @implements(np.ix_)
 def ix_(*args: Any) -> tuple[Any, ...]:
     like = leader(args)

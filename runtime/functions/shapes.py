@@ -10,7 +10,7 @@ import numpy as np
 from stillframe.ir.ops import views
 from stillframe.ir.ops.reductions import transposed
 from stillframe.ir.ops.views import Span
-from stillframe.ir.sizes import Size, equal, product, settle
+from stillframe.ir.sizes import Size, equal, example, product, settle
 from stillframe.ir.types import is_dense
 from stillframe.runtime.functions.table import (
     NUMPY,
@@ -56,6 +56,8 @@ def flatten(a: Any) -> Any:
 @implements(np.transpose)
 def transpose(a: Any, axes: Any = None) -> Any:
     a = as_array(a)
+    if a._as_array() is not a and axes is None:
+        return a  # a scalar
     return views.permute(
         a, to=tuple(range(a.ndim))[::-1] if axes is None else as_axes(axes, a.ndim)
     )
@@ -162,7 +164,35 @@ def concatenate(arrays: Sequence[Any], /, axis: int | None = 0) -> Any:
     items = _joinable(arrays)
     if axis is None:
         items, axis = [reshape(item, -1) for item in items], 0
-    return views.concatenate(*items, axis=as_axis(axis, items[0].ndim))
+    axis = as_axis(axis, items[0].ndim)
+    order = _joint_order(items)
+    if order == tuple(range(len(order))):
+        return views.concatenate(*items, axis=axis)
+    joined = views.concatenate(*(views.permute(x, to=order) for x in items), axis=order.index(axis))
+    return views.permute(joined, to=views.inverse(order))
+
+
+def _joint_order(items: list[Any]) -> tuple[int, ...]:
+    """The memory order of a concatenation, outermost axis first. A Tensor's is row-major."""
+    rank = items[0].ndim
+    if rank < 2 or hasattr(items[0], "requires_grad") or any(x.ndim != rank for x in items):
+        return tuple(range(rank))
+    layouts = [(x.shape, [abs(example(stride)) for stride in x._strides()]) for x in items]
+    order = list(range(rank))
+    for at in range(1, rank):  # NumPy's insertion sort: an axis moves out if all items agree
+        axis, place = order[at], at
+        for earlier in reversed(range(at)):
+            other = order[earlier]
+            votes = [
+                strides[axis] > strides[other]
+                for shape, strides in layouts
+                if shape[axis] != 1 and shape[other] != 1
+            ]
+            if not all(votes):
+                break
+            place = earlier if votes else place
+        order.insert(place, order.pop(at))
+    return tuple(order)
 
 
 @implements(np.stack)
@@ -205,4 +235,4 @@ def roll(a: Any, shift: Any, axis: int | None = None) -> Any:
         return a
     axis = as_axis(axis, a.ndim)
     cut = -int(as_size(shift)) % (int(a.shape[axis]) or 1)
-    return concatenate(split(a, [cut], axis)[::-1], axis)
+    return a._laid_out_like(copy_of(concatenate(split(a, [cut], axis)[::-1], axis)))

@@ -182,6 +182,13 @@ def test_other_dtypes_are_left_to_numpy(dtype):
     lambda v, n: (np.linspace(0, 1, n), np.linspace(v.min(), v.max(), 5), np.arange(n)),
     lambda: (np.arange(0, 1, 0.25), np.arange(5, 0, -2), np.indices((2, 3)), np.eye(3), np.tri(3)),
     lambda a, v: (np.array(a, copy=True), np.array(v, ndmin=2), np.array([v, v]), np.array([])),
+    lambda a: (
+        np.mgrid[0:3, 1:9:2] * 2,
+        np.mgrid[:4],
+        np.mgrid[0:1:5j, 0:2],
+        np.ogrid[: len(a), -1:1:0.5],
+    ),
+    lambda a: np.fromfunction(lambda i, j: i * j + a, a.shape, dtype=np.float32),
     lambda m, n: (np.triu(m, 1), np.tril(m, n), m[np.triu_indices(4)], np.diag(m[0])),
     lambda a, v, w: (np.stack([v, w], 1), np.hstack((v, 1.0, w)), np.concatenate([a, [v]])),
     lambda a, v: (np.split(a, 2, axis=1), np.split(v, [1, 3]), np.flip(a, 1), np.roll(a, 1)),
@@ -233,6 +240,8 @@ def test_a_changing_float_stays_a_python_float_in_a_library_call(backend):
     ),
     lambda a, m: (np.einsum("ij,jk->ki", a, m), np.fft.fft2(a.T), np.eye(3, order="F")),
     lambda a: (np.zeros((2, 3), order="F"), np.array(a, order="F"), np.asfortranarray(a)),
+    lambda fortran, a: (np.vstack([fortran] * 2), np.stack([a.T, a.T]), np.hstack([fortran, a])),
+    lambda fortran, v: (np.roll(fortran, 1, 0), np.vstack([fortran, v]), np.transpose(v[0])),
     lambda cube: (cube.T.sum(axis=1), cube.transpose(1, 0, 2) * 2, cube.T.mean(0)),
 )
 def test_results_have_numpys_layout(program):

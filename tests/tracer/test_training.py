@@ -93,6 +93,42 @@ def with_backward(function, x, w):
     return loss
 
 
+@sf.capture_control_flow
+def two_arms(x, w):
+    h = x * w
+    if x.sum() > 0:
+        return sf.tanh(h).sum()
+    return (h * h * w).mean()
+
+
+@sf.capture_control_flow
+def nested_arms(x, w):
+    h = sf.exp(x) * w
+    if x.min() > 0:
+        h = sf.log(x) * h if w.sum() > 0 else h / x
+    return (h * h).sum()
+
+
+@pytest.mark.parametrize("inside", [True, False])
+@pytest.mark.parametrize("function", [two_arms, nested_arms])
+def test_gradients_through_captured_branches(cache, backend, function, inside):
+    wrap, counts = sf.to_static(backend=backend, full_graph=True), []
+    for sign in (1, -1):
+        assert_same(gradients(function, sign, inside, wrap), gradients(function, sign, inside), "")
+        counts.append(cache.translate_count)
+    assert counts[0] == counts[1] == len(cache.graphs)
+
+
+def test_an_arm_not_taken_gives_its_parameter_no_gradient(cache, backend):
+    @sf.capture_control_flow
+    def function(x, w):
+        return (x * w).sum() if x.sum() > 0 else (x * x).sum()
+
+    actual = gradients(function, -1, wrap=sf.to_static(backend=backend, full_graph=True))
+    assert actual[2].grad is None
+    assert_same(actual, gradients(function, -1), "")
+
+
 @pytest.mark.parametrize("inside", [True, False])
 def test_the_tape_lives_across_a_break(cache, backend, inside):
     def function(x, w):

@@ -105,6 +105,49 @@ def test_each_arm_of_an_unmarked_branch_is_a_translation(cache, full):
     assert counts == [0, 2, 3, 3, 3]
 
 
+@pytest.mark.parametrize("full", [sf.full, np.full])
+def test_a_marked_branch_is_part_of_its_caller(cache, full):
+    marked = sf.capture_control_flow(nudge)
+
+    def caller(x):
+        return marked(x)
+
+    for value in (1, -1):
+        testing.assert_results(caller, full([3, 3], value))
+        assert cache.translate_count == 1
+    assert not cache.graph_breaks
+
+
+class Branching(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(8, 8)
+
+    @sf.capture_control_flow
+    def shift(self, x):
+        x = self.linear(x)
+        if x.sum() > 0:
+            x += sf.ones_like(x)
+        else:
+            x -= sf.zeros_like(x)
+        return x
+
+    def forward(self, x):
+        return self.shift(x)
+
+
+def test_a_marked_method_takes_parameters_as_inputs(cache):
+    def run(layer, x):
+        return layer(x)
+
+    sf.seed(0)
+    layer = Branching()
+    for _ in range(10):
+        testing.assert_results(run, layer, sf.randn([4, 8]))
+        assert cache.translate_count == 1
+    assert not cache.graph_breaks
+
+
 def test_wrappers_with_equal_options_share_translations(cache):
     function, x = adder(1), np.ones(3)
     counts = []

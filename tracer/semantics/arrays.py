@@ -8,7 +8,7 @@ import numpy as np
 from stillframe.ir.sizes import Symbolic
 from stillframe.runtime import modes
 from stillframe.runtime.array import Array
-from stillframe.runtime.functions import NUMPY, ufuncs
+from stillframe.runtime.functions import NUMPY, creation, ufuncs
 from stillframe.runtime.functions.library import LIBRARY
 from stillframe.runtime.methods import NDArrayLike
 from stillframe.runtime.modes import Untraceable
@@ -111,6 +111,23 @@ def _register(function: Any) -> None:
 
 for _function in (*NUMPY, *LIBRARY):
     _register(_function)
+
+
+@handles(type(np.mgrid).__getitem__)
+def _grid(t: Tracer, grid: Any, key: Any, /) -> Any:
+    kind = type_of(t, grid)
+    if kind not in (type(np.mgrid), type(np.ogrid)):
+        raise unsupported(f"indexing a {kind.__name__}")
+    return leaf(t, creation.grid, key, kind is type(np.ogrid))
+
+
+@handles(np.fromfunction)
+def _fromfunction(
+    t: Tracer, function: Any, shape: Any, *, dtype: Any = float, **kwargs: Any
+) -> Any:
+    if "like" in kwargs:
+        raise unsupported("fromfunction(like=)")
+    return t.invoke(function, t.collect(t.call(np.indices, shape, dtype)), kwargs)
 
 
 @methods_of(np.ufunc)

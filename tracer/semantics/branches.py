@@ -33,7 +33,7 @@ def _capture_branch(t: Tracer, condition: Any) -> Any:
     if any(arm.site == site for arm in t.arms):
         raise _unmergeable("the number of passes, or the depth of recursion, depends on the data")
     fork = Fork(as_array(condition.reshape(()), condition, np.bool_), t.step)
-    join, start, mode = frame.program.join_point(frame.pc), t.clock, grad_mode.get()
+    join, start, mode = frame.program.join_point(frame.pc + 1), t.clock, grad_mode.get()
     ends = []
     for truth in (True, False):
         with fork:
