@@ -13,11 +13,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from stillframe.ir.graph import next_serial
-from stillframe.ir.op import Op, Rule, Value
-from stillframe.ir.ops.elementwise import cast, where
+from stillframe.ir.op import Elementwise, Op, Rule, Value
+from stillframe.ir.ops.elementwise import add, cast, where
 from stillframe.ir.ops.reductions import reduce_sum
 from stillframe.ir.ops.views import reshape
 from stillframe.ir.types import ArrayType
+
+# Adds two gradients. Unlike `add`, it promises nothing about the sign of a zero.
+accumulate = Elementwise(
+    name="accumulate", infer=add.infer, array=add.array, scalar=add.scalar, grads=add.grads
+)
 
 
 class Step:
@@ -104,7 +109,22 @@ class Walk:
         if len(flags) < len(grads):
             return results
         present = functools.reduce(lambda a, b: a | b, flags)
-        return [None if grad is None else _only_if(present, grad) for grad in results]
+        linear = isinstance(step, OpStep) and not step.saved
+        return [None if grad is None else _only_if(present, grad, linear) for grad in results]
+
+
+def edges_leaving(edges: Iterable[Edge | None], since: int) -> list[Edge]:
+    """The leaves, and the results of steps older than the serial `since`, that these reach."""
+    outer: dict[object, Edge] = {}
+    pending, seen = [edge for edge in edges if edge is not None], set()
+    while pending:
+        edge = pending.pop()
+        if not isinstance(edge, Result) or edge.step.serial < since:
+            outer[edge_key(edge)] = edge
+        elif edge.step not in seen:
+            seen.add(edge.step)
+            pending += edge.step.inputs
+    return list(outer.values())
 
 
 def edge_key(edge: Edge) -> object:
@@ -116,16 +136,16 @@ def grad_of(grad: Value | Maybe) -> Value:
     return grad.grad if isinstance(grad, Maybe) else grad
 
 
-def _only_if(present: Value, grad: Value | Maybe) -> Maybe:
-    # A rule may turn the zero that stands for "no gradient" into NaN.
-    zeroed = where(present, grad_of(grad), 0)
+def _only_if(present: Value, grad: Value | Maybe, linear: bool) -> Maybe:
+    # A rule that reads values may turn the zero that stands for "no gradient" into NaN.
+    zeroed = grad_of(grad) if linear else where(present, grad_of(grad), 0)
     return Maybe(zeroed, present & grad.present if isinstance(grad, Maybe) else present)
 
 
 def _accumulate(total: Value | Maybe | None, grad: Value | Maybe) -> Value | Maybe:
     if total is None:
         return grad
-    both = grad_of(total) + grad_of(grad)
+    both = accumulate(grad_of(total), grad_of(grad))
     if isinstance(total, Maybe) and isinstance(grad, Maybe):
         return Maybe(both, total.present | grad.present)
     return both

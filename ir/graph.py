@@ -15,7 +15,7 @@ from typing import Any
 
 from stillframe.ir import printer
 from stillframe.ir.op import Op
-from stillframe.ir.sizes import Shape, Symbol, symbols_in
+from stillframe.ir.sizes import Shape, Symbol, leaves_in
 from stillframe.ir.types import ArrayType, DType
 
 _serials = itertools.count()
@@ -35,6 +35,13 @@ class Node:
         self.attrs = attrs
         self.type: Any = op.infer(*(node.type for node in inputs), **attrs)
         self.serial = next_serial()
+
+    def on(self, inputs: Iterable[Node]) -> Node:
+        """The same operation on other operands of the same types."""
+        copy = object.__new__(Node)
+        copy.op, copy.inputs, copy.attrs = self.op, tuple(inputs), self.attrs
+        copy.type, copy.serial = self.type, next_serial()
+        return copy
 
     @property
     def types(self) -> tuple[ArrayType, ...]:
@@ -83,7 +90,8 @@ class Graph:
     """A function from arrays to fresh row-major arrays.
 
     `writes` gives the final value of each input that the call overwrites. `checks` are the nodes
-    that may fail; when one does, the call has no result and writes nothing.
+    that may fail, or that bind a symbol for later nodes. When one fails, the call has no result
+    and writes nothing.
     """
 
     inputs: tuple[Node, ...]
@@ -103,8 +111,10 @@ class Graph:
     @cached_property
     def symbols(self) -> tuple[Symbol, ...]:
         """The sizes whose values a call passes after its arrays."""
-        mentions = tuple((node.type, *node.attrs.values()) for node in self.walk())
-        return tuple(sorted(set(symbols_in(mentions))))
+        nodes = list(self.walk())
+        mentions = tuple((node.type, *node.attrs.values()) for node in nodes)
+        bound = tuple(node.attrs[name] for node in nodes for name in node.op.binds)
+        return tuple(sorted(set(leaves_in(mentions)) - set(leaves_in(bound))))
 
     def __str__(self) -> str:
         return printer.to_text(self)
@@ -140,7 +150,14 @@ def extract(
     """Copy what computes `outputs` from `captured` into a graph with a parameter for each."""
     copies = {node: Node(parameter, type=node.type) for node in captured}
     inputs = tuple(copies.values())
-    for node in reachable((*outputs, *checks), lambda node: node not in copies)[0]:
-        copies[node] = Node(node.op, *(copies[each] for each in node.inputs), **node.attrs)
+    copy_into(copies, (*outputs, *checks), lambda node: True)
     failing = tuple(node for node in copies.values() if node.may_fail)
     return Graph(inputs, tuple(copies[node] for node in outputs), {}, failing)
+
+
+def copy_into(
+    copies: dict[Node, Node], roots: Iterable[Node], inside: Callable[[Node], bool]
+) -> None:
+    """Add a copy of each node `inside` that `roots` need, on the replacements already there."""
+    for node in reachable(roots, lambda node: node not in copies and inside(node))[0]:
+        copies[node] = node.on(copies.get(each, each) for each in node.inputs)

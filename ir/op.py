@@ -32,6 +32,7 @@ class Op:
     grads: tuple[Rule | None, ...] = ()  # one per operand; None where the gradient is zero
     variadic: bool = False  # the last rule serves all remaining operands
     may_fail: bool = False  # on some data; the node then runs even if its result is unused
+    binds: tuple[str, ...] = ()  # the attributes that are local symbols, which it gives values
     show: Callable[..., str | None] | None = None  # (**attributes) -> how to print it in place
 
     # Supplied by the runtime: applies an op to Tensors, making results like the first argument.

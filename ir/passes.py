@@ -4,11 +4,15 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import TypeAlias
 
-from stillframe.ir.graph import Graph, Node
+from stillframe.ir.autodiff import accumulate
+from stillframe.ir.graph import Graph, Node, result
 from stillframe.ir.op import Op
+from stillframe.ir.ops.control import loop
 from stillframe.ir.ops.elementwise import cast
+from stillframe.ir.ops.indexing import scatter
 from stillframe.ir.ops.reductions import matmul, transposed
-from stillframe.ir.ops.views import broadcast, permute, reshape, select, update
+from stillframe.ir.ops.sources import constant
+from stillframe.ir.ops.views import broadcast, follow, permute, reshape, select, update
 
 # Returns a simpler node with the same value, or None.
 Rewrite: TypeAlias = Callable[[Node], Node | None]
@@ -34,9 +38,20 @@ def simplify(graph: Graph) -> Graph:
             return node
         return intern(node.op, tuple(adopt(each, since) for each in node.inputs), node.attrs)
 
+    read = {(node.inputs[0], node.attrs["index"]) for node in graph.nodes if node.op is result}
+    kept: dict[Node, list[int]] = {}  # the results of each loop, less the stacks that nobody reads
     for node in graph.nodes:
-        regions = {"regions": tuple(map(simplify, node.regions))} if node.regions else {}
-        latest[node] = intern(node.op, tuple(latest[n] for n in node.inputs), node.attrs | regions)
+        attrs, regions = node.attrs, node.regions
+        if node.op is loop:
+            (body,), results = regions, range(len(node.types))
+            kept[node] = [at for at in results if at < attrs["carried"] or (node, at) in read]
+            outputs = body.outputs[0], *(body.outputs[1 + at] for at in kept[node])
+            regions = (Graph(body.inputs, outputs, checks=body.checks),)
+        elif node.op is result and node.inputs[0] in kept:
+            attrs = {"index": kept[node.inputs[0]].index(attrs["index"])}
+        if regions:
+            attrs = attrs | {"regions": tuple(map(simplify, regions))}
+        latest[node] = intern(node.op, tuple(latest[n] for n in node.inputs), attrs)
     return Graph(
         graph.inputs,
         tuple(latest[node] for node in graph.outputs),
@@ -107,3 +122,21 @@ def overwrite_whole(node: Node) -> Node | None:
     if all(op is select and to == whole for op, to in node.attrs["path"]):
         return Node(broadcast, value, to=shape)
     return None
+
+
+@_rewrites(accumulate)
+def accumulate_in_place(node: Node) -> Node | None:
+    """The gradient of a part of an array is zero elsewhere, so only that part need be added."""
+    for total, term in (node.inputs, node.inputs[::-1]):
+        if term.op is update and _is_zeros(term.inputs[0]):
+            path = term.attrs["path"]
+            part = Node(accumulate, follow(path, total, Node), term.inputs[1])
+            return Node(update, total, part, path=path)
+        if term.op is scatter and term.attrs["add"] and _is_zeros(term.inputs[0]):
+            return Node(scatter, total, *term.inputs[1:], add=True)
+    return None
+
+
+def _is_zeros(node: Node) -> bool:
+    node = node.inputs[0] if node.op is broadcast else node
+    return node.op is constant and not any(node.attrs["data"])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from stillframe.ir.sizes import Shape, Size, equal, product
+from stillframe.ir.sizes import Shape, Size, equal, is_local, product
 
 DType: TypeAlias = np.dtype[Any]
 
@@ -31,6 +31,8 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
             elif size != 1 and not equal(size, result[axis]):
                 listed = " ".join(map(str, shapes))
                 raise ValueError(f"operands could not be broadcast together with shapes {listed}")
+            elif size != 1 and is_local(result[axis]) and not is_local(size):
+                result[axis] = size
     return tuple(result)
 
 
@@ -58,6 +60,10 @@ def restride(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
     if 0 in shape or is_dense(shape, strides):
         return dense_strides(new_shape)
     old = [(size, stride) for size, stride in zip(shape, strides) if size != 1]
+    if is_local((shape, new_shape)):  # only axes of size 1 are sure to come and go without a copy
+        if [size for size, _ in old] != [size for size in new_shape if size != 1]:
+            return None
+        return tuple(0 if size == 1 else old.pop(0)[1] for size in new_shape)
     result: list[Size] = []
     covered: Size = 1  # of the run of old axes that is being split, innermost first
     run: Size = 1

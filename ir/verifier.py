@@ -1,7 +1,8 @@
 """Checks the invariants that back ends rely on."""
 
 from stillframe.ir.graph import Graph, Node, parameter, result
-from stillframe.ir.ops.indexing import check_index, gather, scatter
+from stillframe.ir.op import View
+from stillframe.ir.ops.indexing import check_index, gather, positions, scatter
 from stillframe.ir.types import ArrayType, same_shape
 
 
@@ -39,8 +40,14 @@ def _verify_operands(node: Node) -> None:
     _require(inferred == node.type, f"{node} should have type {inferred}")
     if node.op in (gather, scatter):
         for index in node.inputs[len(node.op.grads) :]:
-            # A parameter was checked by the graph that saved or captured it.
-            _require(index.op in (check_index, parameter), f"{node} has an unchecked index")
+            _require(_is_checked(index), f"{node} has an unchecked index")
+
+
+def _is_checked(index: Node) -> bool:
+    """A parameter was checked by the graph that saved or captured it."""
+    while isinstance(index.op, View) or index.op is result:
+        index = index.inputs[0]
+    return index.op in (check_index, positions, parameter)
 
 
 def _require(holds: bool, problem: str) -> None:

@@ -1,29 +1,27 @@
 """Runs a graph op by op on NumPy or CuPy. Native code is tested against this."""
 
-import functools
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 from stillframe.ir.graph import Graph, Node, result
 from stillframe.ir.op import View
+from stillframe.ir.ops.control import loop
 from stillframe.ir.ops.indexing import scatter
 from stillframe.ir.ops.views import update
-from stillframe.ir.sizes import Symbol
+from stillframe.ir.sizes import Symbol, substitute
 from stillframe.kernels.executable import GraphFailed, bound_attrs
 
 
 class ArrayProgram:
-    def __init__(self, graph: Graph, xp: Any) -> None:
+    def __init__(self, graph: Graph, xp: Any, spare: Collection[int] = ()) -> None:
+        """`spare` lists the inputs that nothing else will read, so they may be overwritten."""
         self.graph, self.xp = graph, xp
-        self.regions = {
-            n: [ArrayProgram(r, xp) for r in n.regions] for n in graph.nodes if n.regions
-        }
         owner = {node: node for node in graph.inputs}  # whose memory a value shows
         last_use: dict[Node, Node | None] = {}
         last_reader: dict[Node, Node | None] = {}  # of an owner's memory, through any view
         for node in graph.nodes:
-            shares = isinstance(node.op, View) or node.op is result
+            shares = isinstance(node.op, View) or (node.op is result and not node.inputs[0].regions)
             owner[node] = owner[node.inputs[0]] if shares else node
             for operand in (node, *node.inputs):
                 last_use[operand] = last_reader[owner[operand]] = node
@@ -32,17 +30,26 @@ class ArrayProgram:
         self.dying: defaultdict[Node | None, list[Node]] = defaultdict(list)
         for value, user in last_use.items():
             self.dying[user].append(value)
+        borrowed = {node for at, node in enumerate(graph.inputs) if at not in spare}
 
         def is_own(node: Node) -> bool:
-            return owner[node] is node and node not in graph.inputs
+            return owner[node] is node and node not in borrowed
 
+        def may_overwrite(node: Node, operand: Node) -> bool:
+            alone = sum(owner[other] is operand for other in node.inputs) == 1
+            return is_own(operand) and last_reader[operand] is node and alone
+
+        def region(node: Node, body: Graph) -> ArrayProgram:
+            if node.op is loop:  # which copies what it carries
+                return ArrayProgram(body, xp, range(node.attrs["carried"]))
+            captured = enumerate(node.inputs[1:])
+            return ArrayProgram(body, xp, [at for at, x in captured if may_overwrite(node, x)])
+
+        self.regions = {n: [region(n, r) for r in n.regions] for n in graph.nodes if n.regions}
         self.in_place = {
             node
             for node in graph.nodes
-            if node.op in (update, scatter)
-            and is_own(node.inputs[0])
-            and last_reader[node.inputs[0]] is node
-            and all(owner[other] is not node.inputs[0] for other in node.inputs[1:])
+            if node.op in (update, scatter) and may_overwrite(node, node.inputs[0])
         }
         self.results = (*graph.outputs, *graph.writes.values())
         uses = Counter(self.results)
@@ -51,19 +58,19 @@ class ArrayProgram:
     def __call__(self, *args: Any) -> tuple[Any, ...]:
         graph = self.graph
         try:
-            results = self._run(dict(zip(graph.symbols, args[len(graph.inputs) :])), *args)
+            results = self.run(dict(zip(graph.symbols, args[len(graph.inputs) :])), args)
         except Exception as error:
             raise GraphFailed from error
         for target, value in zip(graph.writes, results[len(graph.outputs) :]):
             args[graph.inputs.index(target)][...] = value
         return tuple(results[: len(graph.outputs)])
 
-    def _run(self, sizes: Mapping[Symbol, int], *args: Any) -> Sequence[Any]:
+    def run(self, sizes: dict[Symbol, int], args: Sequence[Any]) -> Sequence[Any]:
         xp, values = self.xp, dict(zip(self.graph.inputs, args))
         for node in self.graph.nodes:
             attrs = bound_attrs(node, sizes)
             if node in self.regions:
-                attrs = {"regions": [functools.partial(r._run, sizes) for r in self.regions[node]]}
+                attrs = attrs | {"regions": [_Region(r, sizes) for r in self.regions[node]]}
             elif node in self.in_place:
                 attrs = attrs | {"in_place": True}
             value = node.op.array(xp, *(values[operand] for operand in node.inputs), **attrs)
@@ -74,3 +81,16 @@ class ArrayProgram:
                 del values[dead]
         copies = zip(self.results, self.needs_copy)
         return [values[node].copy() if copy else values[node] for node, copy in copies]
+
+
+class _Region(NamedTuple):
+    program: ArrayProgram
+    sizes: dict[Symbol, int]
+
+    @property
+    def output_types(self) -> Any:
+        types = tuple(node.type for node in self.program.graph.outputs)
+        return substitute(types, self.sizes)
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        return self.program.run(self.sizes, args)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from stillframe.kernels.loops import Buffer, Loop, Step
+from stillframe.kernels.loops import Bind, Buffer, Loop, Repeat, Step
 
 _LARGEST = 400  # expressions in one loop; beyond this, registers spill and LLVM slows down
 
@@ -14,6 +14,8 @@ def fuse(steps: Sequence[Step], keep: set[Buffer]) -> list[Step]:
     writer: dict[Buffer, Step] = {}
     readers: defaultdict[Buffer, set[Step]] = defaultdict(set)
     sizes: dict[Loop, int] = {}  # of the loops that others may join
+    overwritten: dict[Buffer, int] = {}  # where a step would like to change it in place
+    barrier = -1  # the last step that later ones rely on, for a symbol or a check
 
     def joins(producer: Loop, consumer: Loop) -> bool:
         if producer not in sizes or producer.shape != consumer.shape:
@@ -37,18 +39,22 @@ def fuse(steps: Sequence[Step], keep: set[Buffer]) -> list[Step]:
         for buffer in step.reads():
             readers[buffer].add(step)
         writer.update(dict.fromkeys(step.writes(), step))
-        if not isinstance(step, Loop) or step.fold or step.partial or step.may_fail():
+        overwritten.update((seed.base.buffer, position) for seed in step.seeds)
+        if isinstance(step, Bind | Repeat) or step.may_fail():
+            barrier = position
+        if not isinstance(step, Loop) or step.fold or step.partial or barrier == position:
             continue
         sizes[step] = sum(1 for _ in step.expressions())
         # A producer that nothing else reads yet can move down here.
         for producer in reversed(producers):
             alone = all(readers[buffer] <= {producer, step} for buffer in producer.writes())
-            if isinstance(producer, Loop) and alone and joins(producer, step):
+            intact = all(overwritten.get(b, -1) < order[producer] for b in producer.reads())
+            if isinstance(producer, Loop) and alone and intact and joins(producer, step):
                 absorb(step, producer, first=True)
         # And this loop can move up to the last step that it depends on.
         needed = {writer[buffer] for buffer in step.reads() if buffer in writer} - {step}
         latest = max(needed, key=order.__getitem__, default=None)
-        if isinstance(latest, Loop) and joins(latest, step):
+        if isinstance(latest, Loop) and order[latest] > barrier and joins(latest, step):
             absorb(latest, step, first=False)
 
     for loop in sizes:

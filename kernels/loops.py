@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from stillframe.ir.graph import Node
 from stillframe.ir.op import Elementwise, Reduction
-from stillframe.ir.sizes import Shape, Size, Symbol, product
+from stillframe.ir.sizes import Shape, Size, Symbol, leaves_in, product
 from stillframe.ir.types import INDEX, ArrayType, DType, dense_strides, is_dense
 
 
@@ -19,6 +19,7 @@ class Buffer:
     dtype: DType
     size: Size
     home: Buffer | None = None
+    roams: bool = False  # a loop exchanges its memory with another's, so it can have no home
 
     @property
     def memory(self) -> Buffer:
@@ -129,6 +130,13 @@ class Store(NamedTuple):
     private: bool = False  # only later stores of the same loop read it, so it needs no memory
 
 
+class Seed(NamedTuple):
+    """A buffer that a step changes starts as a copy of `base`. Planning makes most of them free."""
+
+    base: Region
+    buffer: Buffer
+
+
 @dataclass(eq=False)
 class Loop:
     """Runs its stores at each index of `shape`. An iteration reads all before it writes any."""
@@ -137,8 +145,8 @@ class Loop:
     stores: list[Store]
     fold: Reduction | None = None  # the one store combines its values along `axes`
     axes: tuple[int, ...] = ()
-    partial: bool = False  # the one store fills only part of its buffer,
-    base: Region | None = None  # which starts as a copy of this
+    partial: bool = False  # the one store fills only part of its buffer
+    seeds: Sequence[Seed] = ()
     ordered: bool = False  # iterations may write the same place, so they run one by one
 
     def expressions(self) -> Iterator[Expr]:
@@ -151,7 +159,7 @@ class Loop:
         return [expr for expr in self.expressions() if isinstance(expr, Place)]
 
     def reads(self) -> set[Buffer]:
-        return {each.buffer for each in (*self.loads(), self.base) if each is not None}
+        return {each.buffer for each in self.loads()} | {seed.base.buffer for seed in self.seeds}
 
     def writes(self) -> list[Buffer]:
         return [store.place.buffer for store in self.stores if not store.private]
@@ -164,19 +172,34 @@ class Loop:
 class _OnRegions:
     operands: Sequence[Region]
     results: Sequence[Region]
+    seeds: Sequence[Seed] = field(default=(), kw_only=True)
+    blocks: Sequence[list[Step]] = field(default=(), kw_only=True)
 
     def reads(self) -> set[Buffer]:
-        return {region.buffer for region in self.operands}
+        return {each.buffer for each in (*self.operands, *(seed.base for seed in self.seeds))}
 
     def writes(self) -> list[Buffer]:
         return [region.buffer for region in self.results]
+
+    def may_fail(self) -> bool:
+        return any(step.may_fail() for block in self.blocks for step in block)
 
 
 class Product(_OnRegions):
     """A batch of matrix products. All three regions have the same batch axes."""
 
-    def may_fail(self) -> bool:
-        return False
+
+class Compress(_OnRegions):
+    """Lists where a row-major mask is true, and counts. The list has `SLACK` places to spare."""
+
+    SLACK = 64
+
+
+@dataclass(eq=False)
+class Bind(_OnRegions):
+    """Gives a symbol the value of the one operand."""
+
+    symbol: Symbol
 
 
 @dataclass(eq=False)
@@ -189,17 +212,22 @@ class Call(_OnRegions):
         return True
 
 
-@dataclass(eq=False)
 class Branch(_OnRegions):
-    """Runs one arm, by the first operand. Either arm fills all the results."""
-
-    arms: Sequence[list[Step]]
-
-    def may_fail(self) -> bool:
-        return any(step.may_fail() for arm in self.arms for step in arm)
+    """Runs one of two blocks, by the first operand. Either fills all the results."""
 
 
-Step: TypeAlias = Loop | Product | Call | Branch
+@dataclass(eq=False)
+class Repeat(_OnRegions):
+    """Runs its one block `count` times, or until that leaves `again` false."""
+
+    count: Size | None
+    again: Region | None
+    index: Symbol
+    passes: Symbol
+    moves: dict[Buffer, Buffer]  # after a pass, each key takes over the memory of its value
+
+
+Step: TypeAlias = Loop | Product | Compress | Bind | Call | Branch | Repeat
 
 
 @dataclass
@@ -212,12 +240,19 @@ class Program:
     slots: list[Size] = field(default_factory=list)  # the bytes of each piece of the arena
     slot_of: dict[Buffer, int] = field(default_factory=dict)
 
+    def is_known(self, size: Size | Shape) -> bool:
+        """Whether a size has its value when the call starts."""
+        return all(symbol in self.symbols for symbol in leaves_in(size))
+
 
 def flatten(steps: Sequence[Step]) -> Iterator[Step]:
+    """In order. A step with blocks comes both before and after them."""
     for step in steps:
         yield step
-        for arm in step.arms if isinstance(step, Branch) else ():
-            yield from flatten(arm)
+        if isinstance(step, Branch | Repeat):
+            for block in step.blocks:
+                yield from flatten(block)
+            yield step
 
 
 def loop_index(shape: Shape) -> tuple[list[Affine], Affine]:

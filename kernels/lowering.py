@@ -1,4 +1,4 @@
-"""Turns a graph into a schedule: which values get memory, and the loop that computes each.
+"""Turns straight-line code into steps: which values get memory, and the loop that computes each.
 
 Elementwise ops and views are not computed where they stand. They are functions of an index, and
 are evaluated inside the loop of whatever stores them.
@@ -6,17 +6,16 @@ are evaluated inside the loop of whatever stores them.
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from stillframe.ir.graph import Graph, Node, result
 from stillframe.ir.op import Elementwise, Reduction, View
-from stillframe.ir.ops.control import cond
 from stillframe.ir.ops.elementwise import add, multiply
-from stillframe.ir.ops.indexing import gather, scatter
+from stillframe.ir.ops.indexing import gather, positions, scatter
 from stillframe.ir.ops.reductions import matmul, reduce_sum
-from stillframe.ir.ops.sources import constant, iota
+from stillframe.ir.ops.sources import constant, iota, size_value
 from stillframe.ir.ops.views import (
     Hop,
     Path,
@@ -26,14 +25,15 @@ from stillframe.ir.ops.views import (
     follow_strides,
     update,
 )
-from stillframe.ir.sizes import Shape, product
+from stillframe.ir.sizes import Shape, example, product
 from stillframe.ir.types import broadcast_shapes
 from stillframe.kernels.fusion import fuse
 from stillframe.kernels.loops import (
     Affine,
     Apply,
-    Branch,
+    Buffer,
     Call,
+    Compress,
     Expr,
     Literal,
     Loop,
@@ -42,27 +42,18 @@ from stillframe.kernels.loops import (
     Product,
     Program,
     Region,
+    Seed,
     Step,
     Store,
     copy_loop,
     loop_index,
 )
-from stillframe.kernels.memory import place_results, plan_arena
+from stillframe.kernels.memory import Placement
 
 _DEEPEST = 48  # ops in one expression; fusion joins the pieces of a longer chain again
 
 
-def schedule(graph: Graph, renders: Callable[[Node], bool]) -> Program:
-    """`renders` says whether the renderer has code for a node that does arithmetic."""
-    inputs = [Region.fresh(node.type, node.attrs.get("strides")) for node in graph.inputs]
-    outputs = [Region.fresh(node.type) for node in graph.outputs]
-    program = Program([region.buffer for region in inputs], graph.symbols, outputs)
-    program.steps = _Lowering(program, renders).run(graph, inputs, outputs)
-    plan_arena(program)
-    return program
-
-
-class _Lowering:
+class Lowering:
     def __init__(self, program: Program, renders: Callable[[Node], bool]) -> None:
         self.program, self.renders = program, renders
         self.steps: list[Step] = []
@@ -70,27 +61,39 @@ class _Lowering:
         self.parts: dict[Node, Sequence[Region]] = {}  # of nodes with several results
         self.weight: dict[Node, int] = {}  # of the values that wait to be evaluated
         self.free: set[Node] = set()  # those of them that involve no arithmetic
+        self.uses: Counter[Node] = Counter()  # that are still to come
+        self.sources: dict[Node, set[Buffer]] = {}  # what a window, or a value that waits, reads
+        self.readers: defaultdict[Buffer, list[Node]] = defaultdict(list)  # the reverse
+        self.copies: defaultdict[Node, list[Region]] = defaultdict(list)  # to fill at once
 
-    def run(self, graph: Graph, inputs: Sequence[Region], outputs: Sequence[Region]) -> list[Step]:
+    def run(
+        self, graph: Graph, inputs: Sequence[Region], wanted: Sequence[Node], own: set[Buffer]
+    ) -> tuple[Placement, list[Region]]:
+        """Gives each `wanted` node a whole buffer, which is new or one of `own`."""
         self.regions.update(zip(graph.inputs, inputs))
-        uses = Counter([*graph.roots, *(operand for n in graph.nodes for operand in n.inputs)])
-        for node in graph.nodes:
-            self.lower(node)
+        self.uses.update([*wanted, *(operand for n in graph.nodes for operand in n.inputs)])
+        for node in (*graph.inputs, *graph.nodes):
+            self.uses.subtract(node.inputs)
+            if node not in self.regions:
+                self.lower(node)
             if node in self.weight:
-                shared = uses[node] > 1 and node not in self.free
+                shared = self.uses[node] + (node in self.copies) > 1 and node not in self.free
                 if shared or node.may_fail or self.weight[node] > _DEEPEST:
                     self.region(node)
-        unclaimed = {buffer for step in self.steps for buffer in step.writes()}
+            if isinstance(node.op, View) or (node in self.weight and node not in self.regions):
+                self.note_sources(node)
+            for target in self.copies.get(node, ()):
+                self.steps.append(replace(self.filling(target, node), partial=True))
+        unclaimed = own | {buffer for step in self.steps for buffer in step.writes()}
         values = []
-        for node in (*graph.outputs, *graph.writes.values()):
+        for node in wanted:
             region = self.regions.get(node)
             if region is None or not region.is_whole or region.buffer not in unclaimed:
                 region = self.store(node)
             unclaimed.discard(region.buffer)
             values.append(region)
-        steps = fuse(self.steps, keep={region.buffer for region in values})
-        written = [inputs[graph.inputs.index(node)] for node in graph.writes]
-        return place_results(steps, values, outputs, written)
+        kept = {region.buffer for region in values}
+        return Placement(fuse(self.steps, kept), kept, own), values
 
     def lower(self, node: Node) -> None:
         op = node.op
@@ -99,7 +102,7 @@ class _Lowering:
         elif op is constant and node.shape:
             self.regions[node] = Region.fresh(node.type)
             self.program.constants[self.regions[node].buffer] = node.attrs["data"]
-        elif op in (constant, iota):
+        elif op in (constant, iota, size_value):
             self.defer(node, free=True)
         elif isinstance(op, View):
             self.view(node, op)
@@ -110,8 +113,8 @@ class _Lowering:
             self.update(node)
         elif op is concatenate:
             self.concatenate(node)
-        elif op is cond:
-            self.branch(node)
+        elif op is positions:
+            self.compress(node)
         elif op is scatter and (not node.attrs["add"] or self.renders(node)):
             self.scatter(node)
         elif not self.renders(node):
@@ -143,17 +146,17 @@ class _Lowering:
         if op is broadcast:
             self.before_broadcast(operand, node.shape)
         if operand in self.regions:
-            window = _window(self.regions[operand], (hop,))
+            shown = window(self.regions[operand], (hop,))
         elif op.index([0] * len(node.shape), operand.shape, hop.to) is not None:
             self.defer(node, free=True)
             return
         else:
-            window = None
-        if window is None:
+            shown = None
+        if shown is None:
             self.regions[operand] = self.store(operand)
-            window = _window(self.regions[operand], (hop,))
-        assert window is not None
-        self.regions[node] = window
+            shown = window(self.regions[operand], (hop,))
+        assert shown is not None
+        self.regions[node] = shown
 
     def element(self, node: Node, index: Sequence[Affine], origin: Affine) -> Expr:
         """The value of `node`, broadcast as needed, at an index."""
@@ -162,6 +165,8 @@ class _Lowering:
             return self.regions[node].at(index, origin)
         if op is constant:
             return Literal(node.attrs["data"], node.dtype)
+        if op is size_value:
+            return Position(origin + node.attrs["size"])
         if op is iota:
             return Position(index[0])
         if isinstance(op, View):
@@ -182,6 +187,26 @@ class _Lowering:
 
     # Values in memory
 
+    def note_sources(self, node: Node) -> None:
+        def sources(each: Node) -> set[Buffer]:
+            return {self.regions[each].buffer} if each in self.regions else self.sources[each]
+
+        operands = [node] if node in self.regions else node.inputs
+        self.sources[node] = {buffer for each in operands for buffer in sources(each)}
+        for buffer in self.sources[node]:
+            self.readers[buffer].append(node)
+
+    def seed(self, old: Node, new: Region) -> Seed:
+        """Prepare to change `old` in place: what is still wanted of it is taken out first."""
+        base = self.region(old)
+        for node in self.readers.pop(base.buffer, ()):
+            held = self.regions.get(node)
+            lingers = self.uses[node] and (held is None or held.buffer is base.buffer)
+            small = example(product(node.shape)) <= example(base.buffer.size)
+            if lingers and small and base.is_whole and not (held and held.is_whole):
+                self.regions[node] = self.store(node)
+        return Seed(base, new.buffer)
+
     def region(self, node: Node) -> Region:
         if node not in self.regions:
             self.regions[node] = self.store(node)
@@ -199,33 +224,41 @@ class _Lowering:
         return Loop(target.shape, [store])
 
     def update(self, node: Node) -> None:
-        base, value = self.region(node.inputs[0]), node.inputs[1]
         self.regions[node] = out = Region.fresh(node.type)
-        target = _window(out, node.attrs["path"])
+        seed, value = self.seed(node.inputs[0], out), node.inputs[1]
+        target = window(out, node.attrs["path"])
         assert target is not None
         self.before_broadcast(value, target.shape)
         loop = self.filling(target, value)
-        same_element = replace(loop.stores[0].place, buffer=base.buffer)
-        if any(load.buffer is base.buffer and load != same_element for load in loop.loads()):
+        same_element = replace(loop.stores[0].place, buffer=seed.base.buffer)
+        if any(load.buffer is seed.base.buffer and load != same_element for load in loop.loads()):
             # As in `x[1:] = x[:-1]`. Finish reading first, so that the write can be in place.
             loop = copy_loop(target, _stretched(self.store(value), target.shape))
-        self.steps.append(replace(loop, partial=True, base=base))
+        self.steps.append(replace(loop, partial=True, seeds=[seed]))
 
     def scatter(self, node: Node) -> None:
         x, value, *indices = node.inputs
-        base = self.region(x)
         self.regions[node] = out = Region.fresh(node.type)
+        seed = self.seed(x, out)
         shape = broadcast_shapes(*(each.shape for each in indices)) + x.shape[len(indices) :]
         index, origin = loop_index(shape)
-        place, element = (
-            self.picked(out, indices, index, origin),
-            self.element(value, index, origin),
-        )
+        for operand in (value, *indices):  # a write may not change what later ones read
+            loads = self.filling(Region.fresh(operand.type), operand).loads()
+            if any(load.buffer is seed.base.buffer for load in loads):
+                self.regions[operand] = self.store(operand)
+        place = self.picked(out, indices, index, origin)
+        element = self.element(value, index, origin)
         if node.attrs["add"]:
             element = Apply(add, (place, element), (), node.dtype)
-        self.steps.append(
-            Loop(shape, [Store(place, element)], partial=True, base=base, ordered=True)
-        )
+        store = Store(place, element)
+        self.steps.append(Loop(shape, [store], partial=True, seeds=[seed], ordered=True))
+
+    def compress(self, node: Node) -> None:
+        mask = self.region(node.inputs[0])
+        mask = mask if mask.strides == (1,) else self.store(node.inputs[0])
+        found, _ = self.results(node)
+        found.buffer.size += Compress.SLACK
+        self.steps.append(Compress([mask], self.parts[node]))
 
     def concatenate(self, node: Node) -> None:
         self.regions[node] = out = Region.fresh(node.type)
@@ -260,12 +293,6 @@ class _Lowering:
     def call(self, node: Node) -> None:
         self.steps.append(Call([self.region(x) for x in node.inputs], self.results(node), node))
 
-    def branch(self, node: Node) -> None:
-        operands, results = [self.region(x) for x in node.inputs], self.results(node)
-        lowerings = ((_Lowering(self.program, self.renders), arm) for arm in node.regions)
-        arms = [lowering.run(arm, operands[1:], results) for lowering, arm in lowerings]
-        self.steps.append(Branch(operands, results, arms))
-
     def results(self, node: Node) -> Sequence[Region]:
         self.parts[node] = [Region.fresh(each) for each in node.types]
         if node.types[:1] == (node.type,):
@@ -273,12 +300,12 @@ class _Lowering:
         return self.parts[node]
 
 
-def _window(region: Region, path: Path) -> Region | None:
+def window(region: Region, path: Path) -> Region | None:
     layout = follow_strides(path, region.shape, region.strides, region.offset)
     return layout and Region(region.buffer, *layout)
 
 
 def _stretched(region: Region, shape: Shape) -> Region:
-    window = _window(region, (Hop(broadcast, shape),))
-    assert window is not None
-    return window
+    shown = window(region, (Hop(broadcast, shape),))
+    assert shown is not None
+    return shown

@@ -2,92 +2,125 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import replace
 
-from stillframe.ir.sizes import Size
+from stillframe.ir.sizes import Size, example, is_local
 from stillframe.ir.types import dense_strides
 from stillframe.kernels.loops import Buffer, Loop, Program, Region, Step, copy_loop, flatten
 
+_WORTH_MOVING = 256  # bytes; fewer are copied
 
-def place_results(
-    steps: list[Step],
-    values: Sequence[Region],
-    outputs: Sequence[Region],
-    written: Sequence[Region],
-) -> list[Step]:
-    """Get `values` into the outputs and then the written inputs, in place wherever that is safe."""
-    first_write: dict[Buffer, int] = {}
-    last_read: dict[Buffer, int] = {}
-    for at, step in enumerate(steps):
-        last_read.update(dict.fromkeys(step.reads(), at))
-        for buffer in step.writes():
-            first_write.setdefault(buffer, at)
-    last_read.update((value.buffer, len(steps)) for value in values)
 
-    def may_overwrite(old: Buffer, new: Buffer) -> bool:
-        at = first_write[new]
-        return last_read.get(old, -1) < at or (
-            last_read[old] == at and _in_step(steps[at], old, new)
-        )
+class Placement:
+    """Gets the values that a block computes to where they belong, in place wherever that is safe.
 
-    for step in steps:
-        if isinstance(step, Loop) and step.base and step.base.buffer in first_write:
-            (new,) = step.writes()
-            if may_overwrite(step.base.buffer, new):
-                new.home = step.base.buffer
+    `own` are the buffers from before the block that it may overwrite at will.
+    """
 
-    # A call that fails must leave its inputs as they were.
-    last_failure = max((at for at, step in enumerate(steps) if step.may_fail()), default=-1)
-    commits = []
-    for position, (value, target) in enumerate(zip(values, (*outputs, *written))):
+    def __init__(self, steps: list[Step], values: Collection[Buffer], own: set[Buffer]) -> None:
+        self.steps, self.own = steps, own
+        self.first_write: dict[Buffer, int] = {}
+        self.last_read: dict[Buffer, int] = {}
+        for at, step in enumerate(steps):
+            self.last_read.update(dict.fromkeys(step.reads(), at))
+            for buffer in step.writes():
+                self.first_write.setdefault(buffer, at)
+        self.last_read.update(dict.fromkeys(values, len(steps)))
+        self.last_failure = max((at for at, s in enumerate(steps) if s.may_fail()), default=-1)
+        self.staging: list[Step] = []
+        self.commits: list[Step] = []
+        self.moves: dict[Buffer, Buffer] = {}
+        for step in steps:
+            for base, new in step.seeds:
+                old = base.buffer.memory
+                if base.is_whole and (old in self.first_write or old in own):
+                    self._reuse(old, new)
+
+    def output(self, value: Region, target: Region) -> None:
+        """`target` has held nothing so far."""
         start = value.buffer.memory
-        if position < len(outputs) or (
-            target.is_whole
-            and first_write[start] > last_failure
-            and may_overwrite(target.buffer, start)
-        ):
-            start.home = target.buffer
+        if start in self.own or start.roams:
+            self.staging.append(copy_loop(target, value))
         else:
-            commits.append(copy_loop(target, value))
-    return [each for step in steps for each in (*_initial_copy(step), step)] + commits
+            start.home = target.buffer
+
+    def write_input(self, value: Region, target: Region) -> None:
+        """A call that fails must leave its inputs as they were."""
+        start = value.buffer.memory
+        early = self.first_write[start] <= self.last_failure
+        if early or not target.is_whole or not self._reuse(target.buffer, start):
+            self.commits.append(copy_loop(target, value))
+
+    def write_own(self, value: Region, target: Region, may_move: bool) -> None:
+        start, size = value.buffer.memory, target.buffer.size
+        if start is target.buffer or (start not in self.own and self._reuse(target.buffer, start)):
+            return
+        if may_move and not is_local(size) and example(size) * start.dtype.itemsize > _WORTH_MOVING:
+            self.moves[target.buffer] = start
+            target.buffer.roams = start.roams = True
+            return
+        if start in self.own:  # another commit may overwrite it
+            held = replace(value, buffer=Buffer(start.dtype, size))
+            self.staging.append(copy_loop(held, value))
+            value = held
+        self.commits.append(copy_loop(target, value))
+
+    def finish(self) -> list[Step]:
+        seeded = [each for step in self.steps for each in (*_initial_copies(step), step)]
+        return seeded + self.staging + self.commits
+
+    def _reuse(self, old: Buffer, new: Buffer) -> bool:
+        at, last = self.first_write[new], self.last_read.get(old, -1)
+        if new.roams or last > at or (last == at and not _in_step(self.steps[at], old, new)):
+            return False
+        new.home, self.last_read[old] = old, max(at, self.last_read.get(new, -1))
+        return True
 
 
 def _in_step(step: Step, old: Buffer, new: Buffer) -> bool:
     """Whether a step reads each element of `old` only just before writing it in `new`."""
-    if not isinstance(step, Loop) or step.fold:
-        return False
-    if step.base and not (step.base.buffer is old and step.base.is_whole):
+    for base, buffer in step.seeds:
+        if (base.buffer.memory is old and base.is_whole) != (buffer is new):
+            return False
+        if base.buffer.memory is old and not base.is_whole:
+            return False
+    if not isinstance(step, Loop):
+        return all(region.buffer.memory is not old for region in step.operands)
+    if step.fold:
         return False
     (place,) = (store.place for store in step.stores if store.place.buffer is new)
-    same = None if step.ordered else replace(place, buffer=old)
-    return all(load == same for load in step.loads() if load.buffer is old)
+    loads = (load for load in step.loads() if load.buffer.memory is old)
+    return all(not step.ordered and replace(load, buffer=new) == place for load in loads)
 
 
-def _initial_copy(step: Step) -> list[Loop]:
-    if not isinstance(step, Loop) or step.base is None:
-        return []
-    base, step.base = step.base, None
-    (new,) = step.writes()
-    if new.memory is base.buffer.memory and base.is_whole:
-        return []
-    return [copy_loop(Region(new, base.shape, dense_strides(base.shape)), base)]
+def _initial_copies(step: Step) -> list[Loop]:
+    seeds, step.seeds = step.seeds, ()
+    return [
+        copy_loop(Region(new, base.shape, dense_strides(base.shape)), base)
+        for base, new in seeds
+        if new.memory is not base.buffer.memory
+    ]
 
 
 def plan_arena(program: Program) -> None:
-    """Give each temporary a slot, which others take over once it is dead."""
+    """Give each temporary a slot, which others take over once it is dead.
+
+    Single elements, and buffers whose size is found only as the program runs, get none.
+    """
     fixed = {*program.inputs, *program.constants, *(region.buffer for region in program.outputs)}
     steps = list(flatten(program.steps))
     born: defaultdict[int, list[Buffer]] = defaultdict(list)
     last_use: dict[Buffer, int] = {}
     for at, step in enumerate(steps):
         for buffer in (each.memory for each in step.writes()):
-            if buffer not in fixed and buffer not in last_use:
-                born[at].append(buffer)
+            planned = buffer.size != 1 and program.is_known(buffer.size)
+            if planned and buffer not in fixed and buffer not in last_use:
+                born[0 if buffer.roams else at].append(buffer)
                 last_use[buffer] = at
         for buffer in (each.memory for each in (*step.reads(), *step.writes())):
             if buffer in last_use:
-                last_use[buffer] = at
+                last_use[buffer] = len(steps) if buffer.roams else at
 
     dying: defaultdict[int, list[int]] = defaultdict(list)
     free_fixed: list[tuple[int, int]] = []  # (bytes, slot), smallest first

@@ -1,8 +1,7 @@
 """What Tensors and traced NumPy arrays share: storage, views, writes, and applying an op.
 
 `_data` is a real array in eager mode and a graph node in a trace. A view is its storage's root and
-a path of view ops. In a trace a write gives the storage a new root node, and its views notice by
-the version.
+a path of view ops. In a trace a write gives the storage a new root node, and its views follow.
 """
 
 from __future__ import annotations
@@ -28,7 +27,7 @@ from stillframe.ir.ops.views import (
 from stillframe.ir.sizes import Shape, Size, product
 from stillframe.ir.types import DType, dense_strides, restride
 from stillframe.runtime import devices
-from stillframe.runtime.modes import Untraceable, open_recording
+from stillframe.runtime.modes import Untraceable, open_recording, recording
 
 
 class Storage:
@@ -55,6 +54,20 @@ class TracedStorage(Storage):
         self.data = data
         self.serial = next_serial()
 
+    def lose(self) -> None:
+        """It may or may not have been written to, so it cannot be read again."""
+        self.data, self.version = None, next_serial()
+
+    def may_be(self, other: Array, condition: Array, step: int) -> None:
+        self.same_as = [*self.same_as, (condition, other)]
+        for twin in {other._storage, *other._storage.twins}:
+            self.twins |= {twin}
+            twin.twins |= {self}
+            twin.branch = self.branch = step if twin.branch is None else twin.branch
+
+    def predates(self, serial: int) -> bool:
+        return self.is_input or self.serial < serial
+
     def unresolved(self) -> Untraceable:
         cause = "this array is written, and whether another one shares it depends on the branch"
         return Untraceable("branch-alias", cause, "copy() it in the arm that keeps it", self.branch)
@@ -63,12 +76,16 @@ class TracedStorage(Storage):
 class Array:
     _default_float: ClassVar[DType]
     _path: Path = ()
-    _seen = 0  # the storage version that `_data` and the tape edge were derived from
+    _root: Node | None = None  # in a trace, the node that `_data` is a view of
+    _seen = 0  # the storage version that the tape edge was derived from
     _storage: Any
 
     def __init__(self, data: Any) -> None:
         self._data = data
-        self._storage = TracedStorage(data) if type(data) is Node else Storage(data)
+        if type(data) is Node:
+            self._storage, self._root = TracedStorage(data), data
+        else:
+            self._storage = Storage(data)
 
     @property
     def shape(self) -> Any:
@@ -107,7 +124,15 @@ class Array:
 
     def _value(self) -> Any:
         """`_data`, brought up to date with any writes."""
-        if self._seen != self._storage.version:
+        storage = self._storage
+        if self._root is not None:
+            if storage.data is None:
+                raise storage.unresolved()
+            for loop in getattr(recording.get(), "loops", ()):
+                loop.before_read(self)
+            if self._root is not storage.data:
+                self._data, self._root = follow(self._path, storage.data, Node), storage.data
+        if self._seen != storage.version:
             self._refresh()
         return self._data
 
@@ -122,12 +147,7 @@ class Array:
         return self._data
 
     def _refresh(self) -> None:
-        storage = self._storage
-        if self._traced:
-            if storage.data is None:
-                raise storage.unresolved()
-            self._data = follow(self._path, storage.data, Node)
-        self._seen = storage.version
+        self._seen = self._storage.version
 
     def _strides(self) -> Shape:
         if not self._traced:
@@ -178,10 +198,9 @@ class Array:
         """Apply a primitive to operands that need no promotion."""
         values = [operand._value() for operand in operands]
         if type(self._data) is Node:
-            data, trace = Node(op, *values, **attrs), open_recording()
+            trace = open_recording()
             trace.op_count += 1
-            if op.may_fail:
-                trace.checks.append(data)
+            data = trace.check(Node(op, *values, **attrs))
         else:
             data = self._compute(op, values, attrs)
         out = self._new(data)
@@ -214,6 +233,7 @@ class Array:
 
     def _share(self, source: Any, hops: Path) -> None:
         self._storage, self._path, self._seen = source._storage, source._path + hops, source._seen
+        self._root = source._root
 
     def _write(self, value: Array) -> None:
         """Overwrite every element with `value`, of this dtype, broadcast to this shape."""
@@ -239,7 +259,7 @@ class Array:
         for twin in storage.twins - {storage}:
             if twin.is_input:
                 raise storage.unresolved()
-            twin.data, twin.version = None, next_serial()
+            twin.lose()
         # Versions are unique here, because the arms of a branch start from the same one.
         storage.data, storage.version, storage.same_as = written, next_serial(), ()
 

@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections import ChainMap
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
+
 from stillframe.ir.graph import Node
+from stillframe.ir.ops.control import bind, require
+from stillframe.ir.ops.elementwise import BY_UFUNC
+from stillframe.ir.ops.sources import size_value
+from stillframe.ir.sizes import Size, Symbol, Symbolic, local
 
 
 class Untraceable(Exception):
@@ -17,6 +26,7 @@ class Untraceable(Exception):
     def __init__(self, kind: str, cause: str, remedy: str = "", at: int | None = None) -> None:
         super().__init__(cause)
         self.kind, self.cause, self.remedy, self.at = kind, cause, remedy, at
+        self.frames: list[Any] = []  # where it was raised, once the tracer has backed out of there
 
 
 class Recording:
@@ -26,7 +36,10 @@ class Recording:
         self.checks: list[Node] = []
         self.device: str | None = None
         self.op_count = 0
-        self.forks: list[Any] = []  # the captured branches that are open, outermost first
+        self.forks: list[Any] = []  # the captured branches and loops now open, outermost first
+        self.loops: list[Any] = []  # the loops among them
+        self.has_taped_loop = False
+        self.known: ChainMap[Any, Any] = ChainMap()  # what need not be computed again
         self.first_branch: int | None = None  # the trace step of the first of all of them
         self.restored: set[Any] = set()  # the storages that backward passes have read
 
@@ -34,6 +47,33 @@ class Recording:
         if self.device not in (None, device):
             raise Untraceable("devices", f"one graph cannot span {self.device} and {device}")
         self.device = device
+
+    @contextlib.contextmanager
+    def region(self, checks: list[Node] | None = None) -> Iterator[list[Node]]:
+        """What is checked or bound in this block holds only there. Yields its checks."""
+        outer = self.checks, self.known
+        self.checks, self.known = [] if checks is None else checks, self.known.new_child()
+        try:
+            yield self.checks
+        finally:
+            self.checks, self.known = outer
+
+    def check(self, node: Node) -> Node:
+        if node.may_fail:
+            self.checks.append(node)
+        return node
+
+    def expect(self, condition: Node) -> None:
+        """Go on as if it were true. A call in which it is not runs in Python."""
+        self.check(Node(require, condition))
+
+    def bind(self, value: Node, low: Size | None = None, high: Size | None = None) -> Symbolic:
+        """An int64 as a size."""
+        if value not in self.known:
+            self.known[value] = local(low, high)
+            self.check(Node(bind, value, symbol=self.known[value]))
+        size: Symbolic = self.known[value]
+        return size
 
     def before_write(self, array: Any) -> None:
         """An array's elements are about to change."""
@@ -59,6 +99,17 @@ def open_recording() -> Recording:
     if current is None:
         raise RuntimeError("a traced array was used after its trace had ended")
     return current
+
+
+def _expect_size(size: Size, relation: str) -> None:
+    trace = recording.get()
+    if trace is not None and (size, relation) not in trace.known:
+        trace.known[size, relation] = True
+        operands = (Node(size_value, size=each) for each in (size, 0))
+        trace.expect(Node(BY_UFUNC[getattr(np, relation)], *operands))
+
+
+Symbol.expect = staticmethod(_expect_size)
 
 
 def is_grad_enabled() -> bool:

@@ -12,7 +12,7 @@ from stillframe.ir.graph import Node
 from stillframe.ir.ops.elementwise import cast
 from stillframe.ir.ops.sources import size_value
 from stillframe.ir.ops.views import concatenate, reshape
-from stillframe.ir.sizes import Symbolic
+from stillframe.ir.sizes import Symbolic, is_local
 from stillframe.ir.types import BOOL, INDEX, DType
 from stillframe.runtime import devices
 from stillframe.runtime.array import Array
@@ -32,7 +32,8 @@ class FreeFloat:
         return bool(self)
 
 
-_PYTHON_KINDS: dict[type, Any] = {
+# What each class of Python number promotes as. `numbers` adds those that a graph computes.
+PYTHON_KINDS: dict[type, Any] = {
     bool: BOOL,
     int: int,
     float: float,
@@ -63,12 +64,12 @@ def leader(*values: object) -> Array:
 def operands(*values: Any) -> tuple[Array, list[Any]]:
     """The leader, and each value as an array of its class. Python numbers stay as they are."""
     like = leader(*values)
-    return like, [v if type(v) in _PYTHON_KINDS else as_array(v, like) for v in values]
+    return like, [v if type(v) in PYTHON_KINDS else as_array(v, like) for v in values]
 
 
 def kind_of(operand: Any) -> Any:
     """A dtype, or for a Python number its type."""
-    return operand.dtype if isinstance(operand, Array) else _PYTHON_KINDS[type(operand)]
+    return PYTHON_KINDS[type(operand)] if type(operand) in PYTHON_KINDS else operand.dtype
 
 
 def result_dtype(like: Array, values: Sequence[Any]) -> DType:
@@ -79,7 +80,7 @@ def result_dtype(like: Array, values: Sequence[Any]) -> DType:
 def as_array(value: Any, like: Array | None = None, dtype: Any = None) -> Any:
     """`np.asarray` for the class of `like`."""
     like = leader(value) if like is None else like
-    if type(value) in _PYTHON_KINDS:
+    if type(value) in PYTHON_KINDS:
         return _number(
             value, like, result_dtype(like, [value]) if dtype is None else np.dtype(dtype)
         )
@@ -99,16 +100,28 @@ def as_array(value: Any, like: Array | None = None, dtype: Any = None) -> Any:
 
 
 def _number(value: Any, like: Array, dtype: DType) -> Any:
-    if isinstance(value, Symbolic):
+    if isinstance(value, Symbolic) and not is_local(value):
         limits = np.iinfo(dtype if dtype.kind in "iu" else INDEX)
         if not limits.min <= value <= min(limits.max, np.iinfo(INDEX).max):
             raise OverflowError(f"a Python integer is out of bounds for {dtype}")
         return as_array(size_value.like(like, size=value), like, dtype)
-    if isinstance(value, FreeFloat):
-        if dtype.kind in "iu":
-            raise TypeError("a float that changes may not fit an integer")
-        return as_array(like._new(value.node), like, dtype)
+    if isinstance(value, Symbolic):
+        return _computed_number(size_value.like(like, size=value), dtype)
+    if isinstance(value, FreeFloat | Array):
+        node = value.node if isinstance(value, FreeFloat) else value._value()
+        return _computed_number(like._new(node), dtype)
     return like._literal(np.array(value, dtype))
+
+
+def _computed_number(number: Any, dtype: DType) -> Any:
+    """NumPy raises for a Python number that does not fit, where an array would wrap."""
+    if number.dtype.kind == "c" != dtype.kind:
+        raise TypeError(f"a complex number does not fit {dtype}")
+    if dtype.kind in "iu" and number.dtype not in (dtype, BOOL):
+        limits = np.iinfo(dtype)
+        fits = (number >= limits.min) & (number <= min(limits.max, 2**63 - 1024))
+        open_recording().expect(fits._value())
+    return as_array(number, number, dtype)
 
 
 def _sequence(items: Sequence[Any], like: Array, dtype: Any) -> Any:

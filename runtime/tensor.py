@@ -113,7 +113,9 @@ class Tensor(NDArrayLike):
         if not self._leaf:
             return
         if isinstance(grad, Maybe):
-            if self.grad is None:
+            if self.grad is None and open_recording().has_taped_loop:
+                open_recording().expect(grad.present._value())  # as some pass nearly always does
+            elif self.grad is None:
                 cause = "only one arm gives this parameter a gradient, so `grad` may stay None"
                 at = open_recording().first_branch
                 raise Untraceable("branch-gradient", cause, "call backward() outside", at)

@@ -17,9 +17,10 @@ from stillframe.runtime.array import Array
 from stillframe.runtime.compiled_step import BeforeTrace
 from stillframe.runtime.modes import Recording, Untraceable
 from stillframe.runtime.plain import PlainArray, PlainScalar
+from stillframe.runtime.promotion import FreeFloat
 from stillframe.runtime.tensor import UNREAD, Tensor
 from stillframe.tracer.script import tuple_of
-from stillframe.tracer.values import Ref, unsupported
+from stillframe.tracer.values import NUMBERS, Ref, unsupported
 from stillframe.tracer.world import World
 
 
@@ -146,6 +147,17 @@ class Inputs(Recording):
             scalar._size = self.size_of(ref)
         return scalar
 
+    def operand(self, value: Any) -> Any:
+        """A value that has been through `use`, as the runtime takes it."""
+        if type(value) is not Ref:
+            return value
+        kind = type(value.value)
+        if kind is int:
+            return self.size_of(value)
+        if kind is float:
+            return FreeFloat(self.number(value))
+        return self.scalar(value) if kind in NUMBERS - {complex} else self.world.pin(value)
+
     # The runtime's hooks
 
     def before_write(self, array: Any) -> None:
@@ -169,7 +181,7 @@ class Inputs(Recording):
 
     def before_change(self, tensor: Any) -> None:
         if self.forks:
-            raise Untraceable("branch-effect", "an arm of the branch changes a gradient")
+            raise Untraceable("branch-effect", "a captured branch or loop changes a gradient")
         entry = self.world.outside.get(id(tensor))
         if entry is not None:
             entry.distinct = True

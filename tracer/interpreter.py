@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from stillframe.runtime.array import Array
-from stillframe.runtime.modes import Untraceable
+from stillframe.runtime.modes import Untraceable, grad_mode
+from stillframe.runtime.numbers import is_python
 from stillframe.tracer.code.frames import Frame, Request, handled_error
 from stillframe.tracer.code.instructions import Kind
 from stillframe.tracer.code.operations import EXHAUSTED
 from stillframe.tracer.inputs import Inputs
 from stillframe.tracer.script import Script
-from stillframe.tracer.values import SCALARS, Generator, Raised, Ref, TooLarge, would_raise
+from stillframe.tracer.values import SCALARS, Generator, Raised, Ref, Remade, TooLarge, would_raise
 from stillframe.tracer.world import Birth, History, World
 
 MOST_INSTRUCTIONS = 1_000_000
@@ -24,11 +27,16 @@ DEEPEST_CALL = 200
 
 JOINED: Any = object()  # what `run` returns for an arm of a branch that has reached its end
 BRANCH: Any = object()  # called with an array, to trace both ways of a jump on it
+LOOP: Any = object()  # called at the top of each pass of a loop
+DECLINED: Any = object()  # what a handler returns to leave a call to the next one
 
 # How to call things: by the identity of the callable, and failing that by its type.
 # A handler gets the tracer, and returns the result or a Frame that will return it.
 _BY_IDENTITY: dict[int, tuple[Any, Callable[..., Any]]] = {}
+_REFINEMENTS: dict[int, tuple[Callable[..., Any], inspect.Signature]] = {}
 _BY_TYPE: dict[type, Callable[..., Any]] = {}
+
+_COPYABLE = type(iter([])), type(iter(())), Remade
 
 _Handler = TypeVar("_Handler", bound=Callable[..., Any])
 
@@ -41,6 +49,24 @@ def handles(*functions: Any) -> Callable[[_Handler], _Handler]:
         return handler
 
     return register
+
+
+def refines(*functions: Any) -> Callable[[_Handler], _Handler]:
+    """The same, for a handler that is asked first, if the arguments fit it, and may decline."""
+
+    def register(handler: _Handler) -> _Handler:
+        _REFINEMENTS.update((id(each), (handler, inspect.signature(handler))) for each in functions)
+        return handler
+
+    return register
+
+
+def _fits(signature: inspect.Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    try:
+        signature.bind(None, *args, **kwargs)
+    except TypeError:
+        return False
+    return True
 
 
 def calls(*kinds: type) -> Callable[[_Handler], _Handler]:
@@ -63,8 +89,13 @@ class Yielded:
 
 
 class Tracer(World):
-    def __init__(self, script: Script, history: History, stop: int | None, home: str) -> None:
+    def __init__(
+        self, script: Script, history: History, stop: int | None, home: str, must_roll: set[Any]
+    ) -> None:
         super().__init__(script, history)
+        self.must_roll = must_roll  # the sites of loops, as earlier attempts have found
+        self.rolled_count = 0
+        self.anonymous: set[int] = set()  # the iterators that only a `for` statement holds
         self.stop = stop
         self.home = home  # the top-level package of the compiled function
         self.frames: list[Frame] = []
@@ -75,11 +106,39 @@ class Tracer(World):
     def array_input(self, ref: Ref) -> Array | None:
         return self.inputs.array(ref)
 
+    def computes_with(self, array: Array) -> bool:
+        """Whether a Python number that is made from this array stays in the graph."""
+        return is_python(array) or self.frames[-1].capturing or bool(self.inputs.loops)
+
+    def for_loop(self, iterator: Any) -> Any:
+        self.anonymous.add(id(iterator))
+        return self.made(iterator)
+
+    @contextlib.contextmanager
+    def undone_on_failure(self) -> Iterator[None]:
+        """For a block that traces only inside arms, where nothing older can change."""
+        frames, arms, generators = list(self.frames), len(self.arms), len(self.generators)
+        ops, mode = self.inputs.op_count, grad_mode.get()
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, Untraceable):
+                error.frames = error.frames or self.frames[:]
+            self.frames[:], self.inputs.op_count = frames, ops
+            del self.arms[arms:], self.generators[generators:]
+            grad_mode.set(mode)
+            raise
+
     # Calls
 
     def invoke(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The result, or a Frame to run for it. Only the last thing a handler does may use this."""
         function = self.use(function)
+        if id(function) in _REFINEMENTS:
+            handler, signature = _REFINEMENTS[id(function)]
+            result = handler(self, *args, **kwargs) if _fits(signature, args, kwargs) else DECLINED
+            if result is not DECLINED:
+                return result
         if id(function) not in _BY_IDENTITY:
             kind = next(base for base in type(function).__mro__ if base in _BY_TYPE)
             return _BY_TYPE[kind](self, function, args, kwargs)
@@ -140,7 +199,9 @@ class Tracer(World):
         frames = self.frames
         while True:
             frame = frames[-1]
-            if frame.pc == until and len(frames) == base + 1:
+            entering, frame.entering = frame.entering, False
+            at_end = frame.pc in frame.stops or (frame.pc == until and len(frames) == base + 1)
+            if at_end and not entering:
                 return JOINED
             self.clock += 1
             if frame.pausable:
@@ -148,7 +209,9 @@ class Tracer(World):
                 if self.step == self.stop:
                     raise Stopped
             try:
-                result = self._execute(frame)
+                at_header = frame.pc in frame.program.flow.loops and not entering
+                result = self.invoke(LOOP, (), {}) if at_header else DECLINED
+                result = self._execute(frame) if result is DECLINED else result
             except Raised as raised:
                 self.unwind(raised, base)
                 continue
@@ -164,15 +227,18 @@ class Tracer(World):
         kind = instruction.kind
         if kind is Kind.APPLY or kind is Kind.CALL:
             request = frame.begin()
-            if frame.capturing and request.function is operator.truth and kind is Kind.APPLY:
+            if request.function is operator.truth and kind is Kind.APPLY:
                 condition = self.use(request.args[0])
-                if isinstance(condition, Array):
+                if isinstance(condition, Array) and (frame.capturing or is_python(condition)):
                     return self.invoke(BRANCH, (condition,), {})
             result = self.invoke(*request) if kind is Kind.APPLY else self.perform(request)
             if type(result) is Frame:
                 self.push(result)
                 self.tick()
             else:
+                is_fresh = instruction.arg is iter and result is not request.args[0]
+                if is_fresh and isinstance(result, _COPYABLE):
+                    self.for_loop(result)
                 frame.complete(self.note(result))
         elif kind is Kind.RETURN:
             return frame.stack.pop()

@@ -9,13 +9,16 @@ import numpy as np
 
 from stillframe.ir.autodiff import Result
 from stillframe.ir.graph import Graph, Node, parameter, reachable
+from stillframe.ir.ops.sources import size_value
 from stillframe.ir.ops.views import follow_array
-from stillframe.ir.sizes import Symbolic, symbols_in
+from stillframe.ir.sizes import Symbol, Symbolic, leaves_in, symbols_in
 from stillframe.runtime import devices
 from stillframe.runtime.array import Array, Storage
 from stillframe.runtime.compiled_step import Backward, BeforeTrace, CompiledStep
+from stillframe.runtime.forms import Either
 from stillframe.runtime.functions.shapes import is_row_major
 from stillframe.runtime.modes import Untraceable
+from stillframe.runtime.numbers import is_python
 from stillframe.runtime.plain import PlainScalar
 from stillframe.runtime.saving import SavedValue
 from stillframe.runtime.tensor import UNREAD, Tensor
@@ -31,6 +34,7 @@ class Outputs:
         self.before: list[str] = []  # statements to run before the graph
         self.after: list[str] = []
         self._arrays: dict[int, tuple[Any, str]] = {}
+        self._symbols: set[Symbol] = set()
         self._defined: set[int] = set()
         self._roots: dict[Any, str] = {}  # by storage: something real that shows all of it
         self._on_tape: list[tuple[Tensor, str]] = []
@@ -51,6 +55,15 @@ class Outputs:
             if isinstance(array, Tensor) and array._grad is not None:
                 self.name(array._grad)
         return self._arrays[id(array)][1]
+
+    def size(self, size: Symbolic) -> str:
+        """Likewise for a size. The graph gives out the values of its local symbols."""
+        for symbol in leaves_in(size):
+            if symbol.rank and symbol not in self._symbols:
+                self._symbols.add(symbol)
+                output = self._output(Node(size_value, size=Symbolic.of(symbol)))
+                self.after.append(f"{symbol.name} = {output}.item()")
+        return str(size)
 
     def finish(self) -> Graph:
         """Define every array that was named, bring the inputs up to date, and return the graph."""
@@ -123,7 +136,7 @@ class Outputs:
         self._defined.add(id(array))
         name, storage = self.name(array), array._storage
         if isinstance(array, PlainScalar):
-            self.after.append(f"{name} = {self._output(array._value())}[()]")
+            self.after.append(f"{name} = {self._scalar(array)}")
         elif id(array) in self._alone and is_row_major(array) and not _is_broadcast(array):
             self._define_fresh(array, name)
         elif isinstance(array, Tensor) and array._base is not None:
@@ -142,6 +155,16 @@ class Outputs:
             operands = self._text(array._path), self.constant(np), self._root(array)
             self.after.append(f"{name} = {self.constant(follow_array)}({', '.join(operands)})")
         return name
+
+    def _scalar(self, scalar: PlainScalar) -> str:
+        value = self._output(scalar._value()) + (".item()" if is_python(scalar) else "[()]")
+        if not isinstance(scalar, Either):
+            return value
+        weak, is_weak = (
+            self.constant(scalar.weak_kind.python),
+            self._output(scalar.is_weak._value()),
+        )
+        return f"{weak}({value}) if {is_weak} else {value}"
 
     def _define_fresh(self, array: Any, name: str) -> None:
         data = self._output(array._value())
@@ -174,7 +197,7 @@ class Outputs:
     def _text(self, value: Any) -> str:
         """An expression for a path, whose sizes may be symbolic."""
         if isinstance(value, Symbolic):
-            return str(value)
+            return self.size(value)
         if not any(symbols_in(value)):
             return self.constant(value)
         items = tuple_of([self._text(item) for item in value])
@@ -203,7 +226,7 @@ class Outputs:
             else self._output(node)
             for node in backward.saved
         ]
-        sizes = [symbol.name for symbol in backward.symbols]
+        sizes = [self.size(Symbolic.of(symbol)) for symbol in backward.symbols]
         parts = ", ".join(map(tuple_of, (edges, saved, sizes)))
         self.after.append(
             f"step = {self.constant(CompiledStep)}({self.constant(backward)}, {parts})"

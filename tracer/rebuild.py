@@ -9,6 +9,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from stillframe.ir.sizes import Symbolic
 from stillframe.runtime.array import Array
 from stillframe.runtime.modes import Untraceable
 from stillframe.tracer.code.operations import make_function
@@ -21,6 +22,7 @@ from stillframe.tracer.values import (
     Bound,
     Generator,
     Ref,
+    Remade,
     Super,
     builtin_base,
     is_builtin_type,
@@ -51,6 +53,8 @@ class Rebuilder:
         """An expression for the value, valid once `finish` has been called."""
         if type(value) is Ref:
             return value.expr
+        if type(value) is Symbolic:
+            return self.outputs.size(value)
         if is_self_contained(value):
             return self.constant(value)
         entry = self.t.entry(value)
@@ -89,6 +93,8 @@ class Rebuilder:
             return self._tuple(value)
         if kind is slice:
             return self._call(slice, value.start, value.stop, value.step)
+        if isinstance(value, Remade) and (recipe := value.recipe()):
+            return self._call(*recipe)
         if kind is Bound:
             return self._call(types.MethodType, value.function, value.instance)
         if kind is Super:

@@ -29,7 +29,7 @@ from stillframe.tracer.outputs import Outputs
 from stillframe.tracer.rebuild import Rebuilder
 from stillframe.tracer.reports import GraphBreak, Location, locate
 from stillframe.tracer.script import Script, tuple_of
-from stillframe.tracer.values import Raised, Ref, TooLarge, is_builtin_type
+from stillframe.tracer.values import Raised, Ref, Retrace, TooLarge, is_builtin_type
 from stillframe.tracer.world import History, all_different
 
 
@@ -70,10 +70,13 @@ class Translator:
 
     def translate(self, stop: int | None = None) -> Translation:
         cause: GraphBreak | None = None
+        first_stop, must_roll = stop, set[Any]()
         while True:
-            self.t = t = Tracer(self.script, self.start.history, stop, self.home)
+            self.t = t = Tracer(self.script, self.start.history, stop, self.home, must_roll)
             try:
                 return contextvars.copy_context().run(self._attempt, t, cause)
+            except Retrace:
+                cause, stop = None, first_stop
             except Raised:
                 return Translation(None)  # so that Python raises it, with its own traceback
             except (TooLarge, RecursionError) as error:
@@ -92,7 +95,7 @@ class Translator:
                 stop = step
 
     def _record(self, problem: Untraceable) -> GraphBreak:
-        where = locate(self.t.frames, self.start.where)
+        where = locate(problem.frames or self.t.frames, self.start.where)
         return GraphBreak(*where, problem.kind, problem.cause, problem.remedy)
 
     def _attempt(self, t: Tracer, cause: GraphBreak | None) -> Translation:

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from stillframe.ir.sizes import Symbolic
+from stillframe.ir.sizes import Size, Symbolic, is_local
 from stillframe.runtime.modes import Untraceable
 from stillframe.tracer.code.frames import Frame
 from stillframe.tracer.script import HEAP_TYPE, IMMUTABLE_TYPE, Script
@@ -73,12 +73,39 @@ class Generator:
     running: bool = False
 
 
+class Remade:
+    """Stands for a builtin object."""
+
+    def recipe(self) -> tuple[Any, ...] | None:
+        """A function and its arguments that make the real one, if any do."""
+        raise NotImplementedError
+
+
+class FreeRange(Remade):
+    """A range whose bounds are sizes. Any use but a loop over it needs their real values."""
+
+    def __init__(self, start: Size, stop: Size, step: int) -> None:
+        self.bounds = start, stop, step
+
+    def recipe(self) -> tuple[Any, ...]:
+        return range, *self.bounds
+
+    def pinned(self) -> range:
+        if is_local(self.bounds):
+            raise unknown_length()
+        return range(*self.bounds)
+
+
 class TraceSignal(Exception):
     """Unwinds the tracer. Builtins that it runs must pass these on, not take them for their own."""
 
 
 class TooLarge(TraceSignal):
     pass
+
+
+class Retrace(TraceSignal):
+    """Start again: a loop has turned out to need rolling."""
 
 
 class Raised(TraceSignal):
@@ -105,6 +132,11 @@ def natively(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 def would_raise(problem: str) -> Untraceable:
     """The operation looks wrong. Doing it for real gives the very error that Python gives."""
     return Untraceable("error", problem)
+
+
+def unknown_length() -> Untraceable:
+    cause = "the number of items is known only while the graph runs"
+    return Untraceable("data-dependent-length", cause, "take them in a `for` loop")
 
 
 def unsupported(what: str) -> Untraceable:

@@ -20,6 +20,7 @@ from stillframe.tracer.values import (
     MISSING,
     SCALARS,
     SINGLETONS,
+    FreeRange,
     Generator,
     Ref,
     builtin_base,
@@ -101,7 +102,7 @@ class World:
     def use(self, value: Any) -> Any:
         """Guard on a Ref enough to work with it. Only a free number or string stays a Ref."""
         if type(value) is not Ref:
-            return value
+            return value.pinned() if type(value) is FreeRange else value
         if value.used is MISSING:
             value.used = self._open(value)
         return value.used
@@ -439,8 +440,8 @@ class World:
         if self.arms and self._predates_arm(target):
             raise Untraceable(
                 "branch-effect",
-                f"an arm of the branch changes a {type(target).__name__}",
-                "compute a value in the arms, and store it after the branch",
+                f"a captured branch or loop changes a {type(target).__name__}",
+                "compute a value inside it, and store that afterwards",
             )
 
     def log(self, target: Any, template: str, *values: Any, replaces: Any = MISSING) -> None:
@@ -459,6 +460,14 @@ class World:
         arguments = ["{}"] * (1 + len(args)) + ["**{}"] * bool(kwargs)
         template = f"{self.script.constant(method)}({', '.join(arguments)})"
         self.log(target, template, target, *args, *[kwargs][: bool(kwargs)])
+
+    def held(self, target: Any, slot: tuple[int, Any, bool]) -> Any:
+        """What `target` now has for a key of `Arm.writes`."""
+        return (self.item if slot[2] else self.field)(target, slot[1])
+
+    def hold(self, target: Any, slot: tuple[int, Any, bool], value: Any) -> None:
+        if value is not self.held(target, slot):
+            (self.set_item if slot[2] else self.set_field)(target, slot[1], value)
 
     def _predates_arm(self, target: Any) -> bool:
         birth = self.born.get(id(target))
@@ -502,9 +511,10 @@ class World:
 
 
 class Arm(NamedTuple):
-    """An arm of a captured branch that is being traced. Its writes wait here for the other's."""
+    """An arm of a captured branch, or a pass of a rolled loop. Its writes wait here."""
 
     site: tuple[int, int]
+    depth: int
     clock: int
     writes: dict[tuple[int, Any, bool], tuple[Any, Any]]  # (id, key, is_item): (target, value)
 

@@ -91,3 +91,18 @@ scatter: Op = Op(
         ),
     ),
 )
+
+
+def _positions_array(xp: Any, mask: Any) -> tuple[Any, Any]:
+    (found,) = mask.nonzero()
+    padded = xp.zeros(len(mask), INDEX)
+    padded[: len(found)] = found
+    return padded, xp.array(len(found), INDEX)
+
+
+# Where a vector of bools is true, and how often. What follows that many positions is undefined.
+positions = Op(
+    name="positions",
+    infer=lambda mask: (ArrayType(INDEX, mask.shape), ArrayType(INDEX, ())),
+    array=_positions_array,
+)

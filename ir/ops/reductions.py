@@ -19,7 +19,7 @@ def _declare(
 ) -> Reduction:
     def infer(x: ArrayType, axes: tuple[int, ...]) -> ArrayType:
         assert combine.ufunc is not None
-        if combine.ufunc.identity is None and any(x.shape[axis] == 0 for axis in axes):
+        if combine.ufunc.identity is None and not all(x.shape[axis] for axis in axes):
             raise ValueError(
                 f"zero-size array to reduction operation {combine} which has no identity"
             )

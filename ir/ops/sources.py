@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stillframe.ir.op import Elementwise, Op, Value
+from stillframe.ir.op import Op, Value
 from stillframe.ir.types import INDEX, ArrayType, DType
 
 
@@ -35,9 +35,9 @@ iota = Op(
     array=lambda xp, count: xp.arange(count, dtype=INDEX),
 )
 
-size_value = Elementwise(
+size_value = Op(
     name="size_value",
     infer=lambda size: ArrayType(INDEX, ()),
     array=lambda xp, size: xp.array(size, INDEX),
-    scalar=lambda k, size: k.size(size),
+    show=lambda size: f"({size})",
 )

@@ -17,6 +17,8 @@ class Span(NamedTuple):
     step: int
 
     def as_slice(self) -> slice:
+        if not self.length:
+            return slice(0, 0)
         stop = self.start + self.length * self.step
         return slice(self.start, stop if stop >= 0 else None, self.step)
 

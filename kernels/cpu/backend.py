@@ -10,7 +10,7 @@ from stillframe.kernels.cpu import mathlib, support, target
 from stillframe.kernels.cpu.builder import FLOATS, Module
 from stillframe.kernels.cpu.entry import Entry
 from stillframe.kernels.executable import Executable
-from stillframe.kernels.lowering import schedule
+from stillframe.kernels.scheduling import schedule
 
 _METH_FASTCALL = 0x80
 _FEW = 128  # elements, on which the C library beats a call into NumPy's vector loops

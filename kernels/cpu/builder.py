@@ -268,9 +268,10 @@ class Function:
 
     # Memory
 
-    def reserve(self, dtype: DType, count: int, lanes: int = 1) -> Value:
+    def reserve(self, dtype: DType, count: int, lanes: int = 1, align: int = 64) -> Value:
+        kind = llvm_type(BYTE if dtype == BOOL and lanes == 1 else dtype, lanes)
         with self.at_entry():
-            return self.value(f"alloca {llvm_type(dtype, lanes)}, i64 {count}, align 64", POINTER)
+            return self.value(f"alloca {kind}, i64 {count}, align {align}", POINTER)
 
     def variable(self, initial: Value, lanes: int | None = None) -> Variable:
         lanes = lanes or initial.lanes

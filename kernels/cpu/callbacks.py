@@ -4,12 +4,11 @@ import ctypes
 import struct
 import sys
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from stillframe.ir.sizes import Symbol, substitute
+from stillframe.ir.sizes import leaves_in, substitute
 from stillframe.kernels.cpu.target import FAULT_BITS
 from stillframe.kernels.executable import GraphFailed, bound_attrs
 from stillframe.kernels.loops import Call
@@ -23,15 +22,16 @@ _MESSAGES = {"divide": "divide by zero", "over": "overflow", "invalid": "invalid
 class LibraryCall:
     """Runs a node's array form. It gets the address of a pointer to each region, then the sizes."""
 
-    def __init__(self, call: Call, symbols: Sequence[Symbol]) -> None:
-        self.node, self.symbols, self.operand_count = call.node, symbols, len(call.operands)
+    def __init__(self, call: Call) -> None:
+        self.node, self.operand_count = call.node, len(call.operands)
         regions = (*call.operands, *call.results)
         self.dtypes = [region.buffer.dtype for region in regions]
         self.layouts = tuple(
             (r.shape, tuple(stride * dtype.itemsize for stride in r.strides))
             for r, dtype in zip(regions, self.dtypes)
         )
-        self.unpack = struct.Struct(f"{len(regions) + len(symbols)}q").unpack_from
+        self.symbols = sorted(set(leaves_in((self.layouts, *call.node.attrs.values()))))
+        self.unpack = struct.Struct(f"{len(regions) + len(self.symbols)}q").unpack_from
 
     def __call__(self, address: int) -> None:
         words = self.unpack(_MEMORY, address - 1)

@@ -4,136 +4,104 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from stillframe.ir.sizes import Size, Symbol
-from stillframe.ir.types import BOOL, INDEX
+from stillframe.ir.sizes import Symbol, product
+from stillframe.ir.types import BOOL
 from stillframe.kernels.cpu import nests
-from stillframe.kernels.cpu.builder import BYTE, INT, POINTER, Function, Module, Value
+from stillframe.kernels.cpu.builder import INT, POINTER, Module, Value
 from stillframe.kernels.cpu.callbacks import LibraryCall, report_faults
-from stillframe.kernels.cpu.kernel import CHUNK_WORK, Emitter, Kernel, evaluate
+from stillframe.kernels.cpu.compress import Search
+from stillframe.kernels.cpu.kernel import CHUNK_WORK, Emitter, Kernel
 from stillframe.kernels.cpu.matmul import Matmul
-from stillframe.kernels.cpu.support import ALIGNMENT, data_of, faults, is_null
+from stillframe.kernels.cpu.support import faults, is_null
+from stillframe.kernels.cpu.workspace import Workspace, aligned
 from stillframe.kernels.loops import (
+    Bind,
     Branch,
     Buffer,
     Call,
+    Compress,
     Loop,
     Product,
     Program,
     Region,
+    Repeat,
     Step,
     flatten,
 )
 
 _MOST_CHUNKS = 256
+_PATIENCE = 2000 * CHUNK_WORK  # the work between two looks for Ctrl-C: some 20 ms
+_STEP_WORK = 100  # what any step in a loop is taken to cost
 
 
-class Entry(Function):
-    """A METH_FASTCALL function. Its `self` is a tuple of `objects`, so code holds no address."""
-
+class Entry(Workspace):
     def __init__(self, module: Module, program: Program, writes_inputs: bool) -> None:
-        super().__init__(module, POINTER, POINTER, POINTER, INDEX)
-        self.program = program
-        self.objects: list[object] = []
-        self.kernels = {step: _render(module, step) for step in flatten(program.steps)}
-        self.pointers: dict[Buffer, Value] = {}
-        self.symbols: dict[Symbol, Value] = {}
-        self.failed = self.reserve(BYTE, 1)
+        super().__init__(module, program)
+        self.kernels = {
+            step: _render(module, step) for step in dict.fromkeys(flatten(program.steps))
+        }
+        self.patience = self.variable(self.operand(_PATIENCE))
         self.store(self.const(True, BOOL), self.failed)
-        self.scratch = self.reserve(INDEX, self._scratch_words())
-
         end = self.label()
-        self._read_arguments()
-        results = self.call("PyTuple_New", POINTER, self.operand(len(program.outputs)))
-        self._leave_if(is_null(results), end)
-        self._allocate_outputs(results, end)
-        arena = self._allocate_arena(end) if program.slots else None
+        self.results = self.call("PyTuple_New", POINTER, self.operand(len(program.outputs)))
+        self._leave_if(is_null(self.results), end)
+        late = [region for region in program.outputs if not program.is_known(region.shape)]
+        for region in program.outputs:
+            if region not in late:
+                self.pointers[region.buffer] = self._new_output(region, end)
+        if program.slots:
+            arena = self.call("take_arena", POINTER, self.arena_size())
+            self._leave_if(is_null(arena), end)
+            self.use_arena(arena)
         self.store(self.const(False, BOOL), self.failed)
         with self.when(faults(self) != 0, rare=True):
             faults(self, "feclearexcept")
         self._run_without_gil_if_long()
-        if arena is not None:
+        if late:
+            self._copy_out(late)
+        if program.slots:
             self.call("return_arena", None, arena)
+        self.free_heap()
         self.begin(end)
-        report = self._object(functools.partial(report_faults, not writes_inputs))
-        self.leave(self.call("finish", POINTER, results, self.load(self.failed, BOOL), report))
-
-    def _scratch_words(self) -> int:
-        needs = [len(region.shape) for region in self.program.outputs]
-        for step, rendered in self.kernels.items():
-            if rendered is not None:
-                needs.append(len(rendered.kernel.arguments))
-            elif isinstance(step, Call):
-                needs.append(len(step.operands) + len(step.results) + len(self.program.symbols))
-        return max([1, *needs])
-
-    def _size(self, size: Size) -> Any:
-        return evaluate(size, self.symbols.__getitem__)
-
-    def _object(self, value: object) -> Value:
-        self.objects.append(value)
-        items = self.offset(self.args[0], tuple.__basicsize__, BYTE)
-        return self.load(self.offset(items, len(self.objects) - 1, POINTER), POINTER)
-
-    def _pass(self, values: Sequence[Any]) -> Value:
-        for at, value in enumerate(values):
-            self.store(self.operand(value), self.offset(self.scratch, at, INDEX))
-        return self.scratch
+        report = self.object(functools.partial(report_faults, not writes_inputs))
+        failed = self.load(self.failed, BOOL)
+        self.leave(self.call("finish", POINTER, self.results, failed, report))
 
     def _leave_if(self, condition: Value, label: str) -> None:
         with self.when(condition, rare=True):
             self.jump(label)
 
-    # Memory
+    def _new_output(self, region: Region, otherwise: str) -> Value:
+        position = self.operand(self.program.outputs.index(region))
+        shape = self.words([self.size(size) for size in region.shape])
+        details = self.object(region.buffer.dtype), self.const(len(region.shape), INT), shape
+        data = self.call("new_output", POINTER, self.results, position, *details)
+        self._leave_if(is_null(data), otherwise)
+        return data
 
-    def _read_arguments(self) -> None:
-        parameters: list[Buffer | Symbol] = [*self.program.inputs, *self.program.symbols]
-        for at, each in enumerate(parameters):
-            argument = self.load(self.offset(self.args[1], at, POINTER), POINTER)
-            if isinstance(each, Buffer):
-                self.pointers[each] = data_of(self, argument)
-            else:
-                self.symbols[each] = self.call("PyLong_AsLongLong", INDEX, argument)
-        for buffer, data in self.program.constants.items():
-            self.pointers[buffer] = data_of(self, self._object(np.frombuffer(data, np.uint8)))
-
-    def _allocate_outputs(self, results: Value, end: str) -> None:
-        for at, region in enumerate(self.program.outputs):
-            shape = self._pass([self._size(size) for size in region.shape])
-            details = self._object(region.buffer.dtype), self.const(len(region.shape), INT), shape
-            data = self.call("new_output", POINTER, results, self.operand(at), *details)
-            self._leave_if(is_null(data), end)
-            self.pointers[region.buffer] = data
-
-    def _allocate_arena(self, end: str) -> Value:
-        self.slot_starts: list[Any] = [0]
-        for size in self.program.slots:
-            self.slot_starts.append(self.slot_starts[-1] + _aligned(self._size(size)))
-        block = self.call("take_arena", POINTER, self.operand(self.slot_starts[-1]))
-        self._leave_if(is_null(block), end)
-        address = self.convert("ptrtoint", block, INDEX)
-        self.arena = self.offset(block, _aligned(address + 8) - address, BYTE)
-        return block
-
-    def _pointer(self, buffer: Buffer) -> Value:
-        if buffer.memory in self.pointers:
-            return self.pointers[buffer.memory]
-        return self.offset(self.arena, self.slot_starts[self.program.slot_of[buffer.memory]], BYTE)
-
-    def _start(self, region: Region) -> Value:
-        buffer = region.buffer
-        return self.offset(self._pointer(buffer), self._size(region.offset), buffer.dtype)
+    def _copy_out(self, outputs: Sequence[Region]) -> None:
+        """An output whose size the data decided can be made only now."""
+        done = self.label()
+        self._leave_if(self.load(self.failed, BOOL), done)
+        self.store(self.const(True, BOOL), self.failed)
+        for region in outputs:
+            size = self.operand(self.size(product(region.shape) * region.buffer.dtype.itemsize))
+            self.call("memcpy", POINTER, self._new_output(region, done), self.start(region), size)
+        self.store(self.const(False, BOOL), self.failed)
+        self.begin(done)
 
     # Steps
 
     def _run_without_gil_if_long(self) -> None:
         kernels = [each.kernel for each in self.kernels.values() if each is not None]
-        long = self.operand(self._size(sum(k.count * k.work for k in kernels))) > 20 * CHUNK_WORK
+        work = sum(kernel.count * kernel.work for kernel in kernels)
+        open_ended = any(isinstance(step, Repeat) for step in self.kernels)
+        if open_ended or not self.program.is_known(work):
+            work = _PATIENCE
+        long = self.operand(self.size(work)) > 20 * CHUNK_WORK
         thread = self.variable(self.const(None, POINTER))
         with self.when(long):
             thread.set(self.call("PyEval_SaveThread", POINTER))
-        self.stop = self.label()
         self._run(self.program.steps)
         self.begin(self.stop)
         with self.when(long):
@@ -142,65 +110,93 @@ class Entry(Function):
     def _run(self, steps: Sequence[Step]) -> None:
         for step in steps:
             rendered = self.kernels[step]
+            for buffer in () if isinstance(step, Branch | Repeat) else step.writes():
+                self.make_room(buffer)
             if isinstance(step, Branch):
-                taken = self.load(self._start(step.operands[0]), BOOL)
-                for condition, arm in zip((taken, ~taken), step.arms):
+                taken = self.element(step.operands[0])
+                for condition, arm in zip((taken, ~taken), step.blocks):
                     with self.when(condition):
                         self._run(arm)
+            elif isinstance(step, Repeat):
+                self._repeat(step)
+            elif isinstance(step, Bind):
+                self.symbol(step.symbol).set(self.element(step.operands[0]))
             elif isinstance(step, Call):
                 self._call_library(step)
+            elif isinstance(step, Loop) and nests.is_scalar(step):
+                nests.run_scalar(self, step)
             elif isinstance(rendered, nests.Nest) and rendered.leaves_partials:
                 self._fold_in_parts(rendered)
             elif rendered is not None:
                 self._launch(rendered.kernel, self._grain(rendered.kernel, _MOST_CHUNKS))
-            if step.may_fail():
+            if rendered is not None and step.may_fail():
                 self._leave_if(self.load(self.failed, BOOL), self.stop)
+
+    def _repeat(self, step: Repeat) -> None:
+        (body,), index, passes = step.blocks, self.symbol(step.index), self.symbol(step.passes)
+        count = None if step.count is None else self.size(step.count)
+        passes.set(0)
+        with self.repeat() as done:
+            if count is not None:
+                with self.when(passes.get() >= count):
+                    self.jump(done)
+            index.set(passes.get())
+            self._run(body)
+            self.move(step.moves)
+            passes.set(index.get() + 1)
+            if step.again is not None:
+                with self.when(~self.element(step.again)):
+                    self.jump(done)
+            self.patience.set(self.patience.get() - _STEP_WORK * (1 + len(body)))
+            with self.when(self.patience.get() < 0, rare=True):
+                self.patience.set(_PATIENCE)
+                self.fail_if(self.call("interrupted", BOOL))
 
     def _grain(self, kernel: Kernel, most_chunks: int) -> Value | None:
         """How many tasks make a chunk. Many small ones are taken as whole vectors."""
         if not kernel.shared:
             return None
-        worthwhile = CHUNK_WORK / self.larger(self._size(kernel.work), 1)
-        grain = self.larger(worthwhile, self.operand(self._size(kernel.count)) / most_chunks + 1)
-        return self.where(grain > 64, _aligned(grain), grain)
+        worthwhile = CHUNK_WORK / self.larger(self.size(kernel.work), 1)
+        grain = self.larger(worthwhile, self.operand(self.size(kernel.count)) / most_chunks + 1)
+        return self.where(grain > 64, aligned(grain), grain)
 
     def _launch(self, kernel: Kernel, grain: Value | None, **named: Value) -> None:
-        values: dict[Any, Any] = {**self.symbols, **named, "failed": self.failed, "grain": grain}
-        arguments = self._pass(
-            [
-                self._pointer(key) if isinstance(key, Buffer) else values[key]
-                for key in kernel.arguments
-            ]
-        )
-        function, count = self.module.define(kernel), self.operand(self._size(kernel.count))
+        values: dict[Any, Any] = {**named, "failed": self.failed, "grain": grain}
+
+        def argument(key: Any) -> Any:
+            if isinstance(key, Buffer):
+                return self.pointer(key)
+            return self.value_of(key) if isinstance(key, Symbol) else values[key]
+
+        arguments = self.words([argument(key) for key in kernel.arguments])
+        function, count = self.module.define(kernel), self.operand(self.size(kernel.count))
         if grain is None:
             self.call(function.name[1:], None, arguments, self.operand(0), count)
         else:
             self.call("parallel", None, function, arguments, count, grain)
+        self.patience.set(self.patience.get() - self.size(kernel.count * kernel.work))
 
     def _fold_in_parts(self, nest: nests.Nest) -> None:
         fold, ((place, _, _),) = nest.loop.fold, nest.loop.stores
         assert fold is not None
         start = nests.start_of(self, fold, place.dtype)
-        partials = self.reserve(INDEX, nests.PARTIALS)
+        partials = self.reserve(start.dtype, nests.PARTIALS)
         self.store(self.splat(start, nests.PARTIALS), partials)
         self._launch(nest.kernel, self._grain(nest.kernel, nests.PARTIALS), partials=partials)
         total = nests.combine_lanes(self, fold, self.load(partials, start.dtype, nests.PARTIALS))
-        self.store(Emitter(self).cast(total, place.dtype), self._pointer(place.buffer))
+        self.store(Emitter(self).cast(total, place.dtype), self.pointer(place.buffer))
 
     def _call_library(self, step: Call) -> None:
-        function = self._object(LibraryCall(step, self.program.symbols))
-        starts = [self._start(region) for region in (*step.operands, *step.results)]
-        arguments = self._pass([*starts, *self.symbols.values()])
-        self.store(self.call("call_back", BOOL, function, arguments), self.failed)
+        function = LibraryCall(step)
+        starts = [self.start(region) for region in (*step.operands, *step.results)]
+        arguments = self.words([*starts, *map(self.value_of, function.symbols)])
+        self.fail_if(self.call("call_back", BOOL, self.object(function), arguments))
 
 
-def _render(module: Module, step: Step) -> nests.Nest | Matmul | None:
+def _render(module: Module, step: Step) -> nests.Nest | Matmul | Search | None:
     if isinstance(step, Loop):
         empty = any(size == 0 for axis, size in enumerate(step.shape) if axis not in step.axes)
-        return None if empty else nests.Nest(module, step)
+        return None if empty or nests.is_scalar(step) else nests.Nest(module, step)
+    if isinstance(step, Compress):
+        return Search(module, step)
     return Matmul(module, step) if isinstance(step, Product) else None
-
-
-def _aligned(size: Any) -> Any:
-    return (size + ALIGNMENT - 1) & -ALIGNMENT

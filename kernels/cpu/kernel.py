@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from stillframe.ir.scalar import Fault
-from stillframe.ir.sizes import Size, Symbol
+from stillframe.ir.sizes import Size, Symbol, example, is_local
 from stillframe.ir.types import BOOL, INDEX, DType
 from stillframe.kernels.cpu import mathlib
 from stillframe.kernels.cpu.builder import FLOATS, INT, POINTER, Function, Module, Operand, Value
@@ -18,6 +18,7 @@ from stillframe.kernels.loops import Buffer
 # Work is counted in operations on one element. A core does about this much in ten microseconds,
 # which is also roughly what waking another one costs.
 CHUNK_WORK = 400_000
+SHARED_WORK = 3 * CHUNK_WORK
 
 # What the entry function passes: memory, a size, or one of its own values by name.
 Argument: TypeAlias = Buffer | Symbol | str
@@ -31,7 +32,9 @@ class Kernel(Function):
         self.count, self.work = count, work
         self.arguments: dict[Argument, Value] = {}
         total = count * work
-        self.shared = count != 1 and (not isinstance(total, int) or total >= 3 * CHUNK_WORK)
+        # A size that a caller passes may be of any magnitude next time.
+        unknown = not isinstance(total, int) and not is_local(total)
+        self.shared = count != 1 and (unknown or example(total) >= SHARED_WORK)
 
     @property
     def bounds(self) -> tuple[Any, Any]:
@@ -50,6 +53,9 @@ class Kernel(Function):
     def address(self, buffer: Buffer, position: Operand) -> Value:
         return self.offset(self.argument(buffer.memory), position, buffer.dtype)
 
+    def fail(self) -> None:
+        self.store(self.const(True, BOOL), self.argument("failed"))
+
 
 def evaluate(size: Size, value_of: Callable[[Symbol], Value]) -> Any:
     """An int if the size is one, and otherwise the code that computes it."""
@@ -67,7 +73,7 @@ def evaluate(size: Size, value_of: Callable[[Symbol], Value]) -> Any:
 class Emitter(NamedTuple):
     """The `k` of the ops' scalar forms."""
 
-    code: Any  # a Kernel, for the forms that use sizes or fail
+    code: Any  # a Kernel or the entry function, for the forms that use sizes or fail
 
     def const(self, value: Any, dtype: DType) -> Any:
         return self.code.const(value, dtype)
@@ -87,7 +93,7 @@ class Emitter(NamedTuple):
 
     def fail(self, condition: Value) -> None:
         with self.code.when(self.code.any(condition), rare=True):
-            self.code.store(self.code.const(True, BOOL), self.code.argument("failed"))
+            self.code.fail()
 
     def cast(self, x: Value, dtype: DType) -> Any:
         code, signed = self.code, x.dtype.kind == "i"

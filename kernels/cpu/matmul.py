@@ -24,18 +24,20 @@ class Matmul:
         *batch, m, n = self.c.shape
         depth, self.dtype = self.a.shape[-1], self.c.buffer.dtype
         self.lanes = module.target.vector_bytes // self.dtype.itemsize
+        typical_n = max(example(n), 1)
         registers = module.target.registers
-        self.vectors = _even_share(_ceil_div(example(n), self.lanes), registers // 8)
+        self.vectors = _even_share(_ceil_div(typical_n, self.lanes), registers // 8)
         self.rows = _even_share(m, min(8, (registers - 2 - self.vectors) // self.vectors))
         self.columns = self.vectors * self.lanes
-        few_panels = example(product(batch)) * _ceil_div(example(n), self.columns) < 8
+        few_panels = example(product(batch)) * _ceil_div(typical_n, self.columns) < 8
         # Cut rows into blocks by count, not size: a quotient of symbols is not a size we are given.
         blocks = max(1, example(m) // (96 if few_panels else 512))
-        panels = _ceil_div(example(n), self.columns)
+        panels = _ceil_div(typical_n, self.columns)
         work = m * depth * max(1, self.columns // blocks // 2)
         self.kernel = code = Kernel(module, product(batch) * panels * blocks, work)
 
         self.m, self.n, self.depth = code.size(m), code.size(n), code.size(depth)
+        self.depth_or_one = depth if isinstance(depth, int) else code.larger(self.depth, 1)
         height = _ceil_div(self.m, blocks * self.rows) * self.rows
         self.panel = code.reserve(self.dtype, _DEPTH * self.columns)
         with code.loop(*code.bounds) as task:
@@ -66,7 +68,7 @@ class Matmul:
             None if even else code.first_lanes(self.n - column - start, self.lanes)
             for start in range(0, self.columns, self.lanes)
         ]
-        with code.loop(0, self.depth, _DEPTH) as first:
+        with code.loop(0, self.depth_or_one, _DEPTH) as first:
             count = code.smaller(self.depth - first, _DEPTH)
             if self.b.strides[-2] == 1:
                 self._pack_transposed(first, count, column)

@@ -14,7 +14,7 @@ from stillframe.ir.sizes import Size, product
 from stillframe.ir.types import INDEX, DType
 from stillframe.kernels.cpu.builder import Function, Module, Value
 from stillframe.kernels.cpu.kernel import Emitter, Kernel
-from stillframe.kernels.loops import Affine, Apply, Expr, Literal, Loop, Place, Position
+from stillframe.kernels.loops import Affine, Apply, Expr, Literal, Loop, Place, Position, Store
 
 PARTIALS = 64  # the most pieces that a reduction of a whole array is cut into
 
@@ -127,12 +127,7 @@ class Nest:
 
     def _map(self) -> None:
         for index, lanes in self._vectors(self.kept, {}):
-            body = _Body(self.kernel, index, lanes)
-            for place, value, _ in self.loop.stores:
-                body.known[place] = body.value(value)
-            for place, _, private in self.loop.stores:
-                if not private:
-                    body.store(place, body.known[place])
+            _Body(self.kernel, index, lanes).run(self.loop.stores)
 
     def _fold_along_vectors(self, fold: Reduction) -> None:
         code, ((place, value, _),) = self.kernel, self.loop.stores
@@ -187,12 +182,28 @@ def _cost(expr: Expr) -> int:
     return expr.dtype.itemsize if isinstance(expr, Place) else 0
 
 
+def is_scalar(loop: Loop) -> bool:
+    return loop.fold is None and all(size == 1 for size in loop.shape)
+
+
+def run_scalar(code: Any, loop: Loop) -> None:
+    """One element is not worth a call, so this goes right into `code`."""
+    _Body(code, {}, _Lanes()).run(loop.stores)
+
+
 class _Body:
     """Evaluates expressions at one index."""
 
     def __init__(self, code: Kernel, index: Mapping[int, Value], lanes: _Lanes) -> None:
         self.code, self.index, self.lanes = code, index, lanes
         self.known: dict[Expr, Value] = {}
+
+    def run(self, stores: Sequence[Store]) -> None:
+        for place, value, _ in stores:
+            self.known[place] = self.value(value)
+        for place, _, private in stores:
+            if not private:
+                self.store(place, self.known[place])
 
     def value(self, expr: Expr) -> Value:
         code, (_, count, mask) = self.code, self.lanes

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from stillframe.kernels.cpu.target import FAULT_BITS, host, link
 from stillframe.kernels.executable import GraphFailed
 
 ALIGNMENT = 64
-_EXPORTS = ("parallel", "new_output", "take_arena", "return_arena", "call_back", "finish")
+_EXPORTS = "parallel new_output take_arena return_arena grow call_back interrupted finish".split()
 _NEW_FROM_DESCR = 94  # its place in NumPy's table of C functions, which is part of the stable ABI
 
 
@@ -38,7 +39,15 @@ def symbols() -> dict[str, int]:
     pool.define(module, pool.thread_count() - 1)
     for name in ("ndarray", "graph_failed", "spare_arena"):
         module.declarations[name] = f"@{name} = external global i64"
-    for define in (_new_output, _take_arena, _return_arena, _call_back, _finish):
+    for define in (
+        _new_output,
+        _take_arena,
+        _return_arena,
+        _grow,
+        _call_back,
+        _interrupted,
+        _finish,
+    ):
         module.define(define(module), define.__name__.lstrip("_"))
 
     state = (ctypes.c_int64 * (pool.STATE_WORDS + 1))()
@@ -110,6 +119,20 @@ def _return_arena(module: Module) -> Function:
     return code
 
 
+def _grow(module: Module) -> Function:
+    """`grow(block, size)` enlarges a (pointer, capacity) pair, and says whether it could."""
+    code = Function(module, BOOL, POINTER, INDEX)
+    block, size = code.args
+    capacity = code.offset(block, 1, INDEX)
+    size = code.larger(size, code.load(capacity, INDEX) * 2)
+    memory = code.call("PyMem_RawRealloc", POINTER, code.load(block, POINTER), size)
+    with code.when(~is_null(memory)):
+        code.store(memory, block)
+        code.store(size, capacity)
+    code.leave(~is_null(memory))
+    return code
+
+
 def _call_python(code: Function, function: Value, number: Value) -> Any:
     """Whether `function(number)` raised."""
     argument = code.call("PyLong_FromLongLong", POINTER, number)
@@ -119,19 +142,30 @@ def _call_python(code: Function, function: Value, number: Value) -> Any:
     return is_null(result)
 
 
-def _call_back(module: Module) -> Function:
-    """Calls Python with an address, and says whether that raised. NumPy reports its own errors."""
-    code = Function(module, BOOL, POINTER, POINTER)
-    function, arguments = code.args
+def _in_python(code: Function, action: Callable[[], Any]) -> Function:
+    """Finish `code` with an action that holds the GIL. Its floating-point errors are its own."""
     ours = faults(code)
     state = code.call("PyGILState_Ensure", INT)
-    raised = _call_python(code, function, code.convert("ptrtoint", arguments, INDEX))
+    raised = action()
     code.call("PyGILState_Release", None, state)
     with code.when(faults(code) != ours, rare=True):
         faults(code, "feclearexcept")
         code.call("feraiseexcept", INT, ours)
     code.leave(raised)
     return code
+
+
+def _call_back(module: Module) -> Function:
+    """Calls Python with an address, and says whether that raised."""
+    code = Function(module, BOOL, POINTER, POINTER)
+    function, address = code.args[0], code.convert("ptrtoint", code.args[1], INDEX)
+    return _in_python(code, lambda: _call_python(code, function, address))
+
+
+def _interrupted(module: Module) -> Function:
+    """Runs the handlers of pending signals, and says whether one raised."""
+    code = Function(module, BOOL)
+    return _in_python(code, lambda: code.call("PyErr_CheckSignals", INT) != 0)
 
 
 def _finish(module: Module) -> Function:

@@ -4,16 +4,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stillframe.ir.graph import Node
 from stillframe.ir.ops import views
-from stillframe.ir.ops.indexing import check_index, gather, scatter
+from stillframe.ir.ops.control import results_of
+from stillframe.ir.ops.indexing import check_index, gather, positions, scatter
 from stillframe.ir.ops.sources import iota
 from stillframe.ir.ops.views import Span
-from stillframe.ir.sizes import Symbolic
+from stillframe.ir.sizes import Symbolic, at_least, wrapped
 from stillframe.ir.types import BOOL, INDEX, broadcast_shapes, same_shape
 from stillframe.runtime.array import Array
 from stillframe.runtime.functions import elementwise, shapes
 from stillframe.runtime.functions.table import as_axis, implements, known_integer
-from stillframe.runtime.modes import Untraceable
+from stillframe.runtime.modes import open_recording
 from stillframe.runtime.promotion import as_array, copy_of, leader
 
 
@@ -34,7 +36,7 @@ class _Place(NamedTuple):
 def getitem(x: Any, key: Any) -> Any:
     like = leader(x, key)
     entries = _entries(key, like)
-    place = _locate(as_array(x, like), entries)
+    place = _locate(*_flattened(as_array(x, like), entries))
     if place.indices:
         result = gather(place.view, *place.indices)
         result = views.permute(result, to=place.reorder()) if place.position else result
@@ -55,7 +57,7 @@ def setitem(x: Any, key: Any, value: Any, add: bool = False) -> None:
         mask = shapes.reshape(entries[0], entries[0].shape + (1,) * (x.ndim - entries[0].ndim))
         x._write(elementwise.select(mask, value, x))
         return
-    place = _locate(x, entries)
+    place = _locate(*_flattened(x, entries))
     rank = len(place.reorder())
     if value.ndim > rank and (rank == 0 or _is_one_mask(entries)) and not _has_ellipsis(entries):
         raise ValueError("setting an array element with a sequence")
@@ -73,7 +75,8 @@ def setitem(x: Any, key: Any, value: Any, add: bool = False) -> None:
 
 def _entries(key: Any, like: Array) -> list[Any]:
     def convert(entry: Any) -> Any:
-        entry = known_integer(entry)
+        if isinstance(entry, Array) and entry._as_array() is not entry:  # a scalar, not an array
+            entry = known_integer(entry)
         if entry is None or entry is ... or type(entry) in (slice, int, Symbolic):
             return entry
         if isinstance(entry, np.integer):
@@ -125,8 +128,8 @@ def _locate(x: Any, entries: list[Any]) -> _Place:
         key.append(shapes.span(entry, x.shape[axis]))
         axis, rank = axis + 1, rank + 1
 
-    def pick(index: Any) -> None:
-        indices[rank] = check_index(index, size=x.shape[axis], axis=axis)
+    def pick(index: Any, checked: bool = False) -> None:
+        indices[rank] = index if checked else check_index(index, size=x.shape[axis], axis=axis)
         keep()
 
     for entry in entries if ellipses else [*entries, ...]:
@@ -144,14 +147,15 @@ def _locate(x: Any, entries: list[Any]) -> _Place:
         elif _is_mask(entry):
             _check_mask(entry, x.shape[axis : axis + entry.ndim])
             for index in nonzero(entry):
-                pick(index)
+                pick(index, checked=entry.ndim == 1)
         elif isinstance(entry, Array):
             pick(entry)
         else:
             size = x.shape[axis]
-            if not -size <= entry < size:
+            position = wrapped(entry, size)
+            if not (at_least(position, 0) and at_least(size - 1, position)):
                 raise IndexError(f"index {entry} is out of bounds for axis {axis} with size {size}")
-            key.append(entry + size if entry < 0 else entry)
+            key.append(position)
             axis += 1
 
     whole = all(isinstance(e, Span) and e == (0, n, 1) for e, n in zip(key, x.shape))
@@ -173,13 +177,46 @@ def _locate(x: Any, entries: list[Any]) -> _Place:
 
 @implements(np.nonzero)
 def nonzero(a: Any) -> tuple[Any, ...]:
-    if a._traced:
-        raise Untraceable(
-            "data-dependent-size",
-            "the number of elements that a mask selects depends on the data",
-            "use np.where(mask, x, y), which keeps the shape",
-        )
-    return tuple(a._new(index) for index in a._data.nonzero())
+    a = as_array(a)
+    if not a._traced:
+        return tuple(a._new(index) for index in a._data.nonzero())
+    if not a.ndim:
+        raise ValueError("nonzero needs at least one dimension")
+    rest, found = flatnonzero(a), []
+    for size in reversed(a.shape[1:]):
+        found.append(rest % size)
+        rest = rest // size
+    return rest, *reversed(found)
+
+
+@implements(np.flatnonzero)
+def flatnonzero(a: Any) -> Any:
+    a = as_array(a)
+    if not a._traced:
+        return nonzero(shapes.reshape(a, -1))[0]
+    trace, key = open_recording(), (a._value(), positions)
+    if key not in trace.known:
+        mask = views.reshape(as_array(a, a, BOOL), to=(a.size,))
+        found, count = results_of(Node(positions, mask._value()))
+        trace.known[key] = Node(views.select, found, to=(Span(0, trace.bind(count, 0, a.size), 1),))
+    return a._new(trace.known[key])
+
+
+@implements(np.argwhere)
+def argwhere(a: Any) -> Any:
+    return shapes.transpose(shapes.stack(nonzero(a)))
+
+
+def _flattened(x: Any, entries: list[Any]) -> tuple[Any, list[Any]]:
+    """A mask over several axes of row-major memory needs only one list of positions."""
+    if not (_is_one_mask(entries) and entries[0].ndim > 1 and shapes.is_row_major(x)):
+        return x, entries
+    (mask,) = entries
+    _check_mask(mask, x.shape[: mask.ndim])
+    flat = views.reshape(mask, to=(mask.size,))
+    if mask._traced:
+        open_recording().known[flat._value(), positions] = flatnonzero(mask)._value()
+    return views.reshape(x, to=(mask.size, *x.shape[mask.ndim :])), [flat]
 
 
 @implements(np.take)

@@ -10,7 +10,17 @@ import numpy as np
 from stillframe.ir.ops import views
 from stillframe.ir.ops.reductions import transposed
 from stillframe.ir.ops.views import Span
-from stillframe.ir.sizes import Size, equal, example, product, settle
+from stillframe.ir.sizes import (
+    Size,
+    equal,
+    example,
+    is_local,
+    larger,
+    product,
+    settle,
+    smaller,
+    wrapped,
+)
 from stillframe.ir.types import is_dense
 from stillframe.runtime.functions.table import (
     NUMPY,
@@ -93,6 +103,8 @@ def expand_dims(a: Any, axis: Any) -> Any:
 
 @implements(np.squeeze)
 def squeeze(a: Any, axis: Any = None) -> Any:
+    if axis is None and is_local(a.shape):
+        raise TypeError("whether an axis has size 1 is known only while the graph runs")
     ones = [at for at, size in enumerate(a.shape) if size == 1]
     dropped = ones if axis is None else as_axes(axis, a.ndim)
     if not set(dropped).issubset(ones):
@@ -125,13 +137,12 @@ def span(entry: slice, size: Size) -> Span:
     def bound(value: Any, default: Size) -> Size:
         if value is None:
             return default
-        position = as_size(value)
-        return max(position + size, low) if position < 0 else min(position, high)
+        return larger(smaller(wrapped(as_size(value), size), high), low)
 
     start = bound(entry.start, low if step > 0 else high)
     stop = bound(entry.stop, high if step > 0 else low)
     distance = stop - start if step > 0 else start - stop
-    length = settle((distance + abs(step) - 1) // abs(step)) if distance > 0 else 0
+    length = settle((larger(distance, 0) + abs(step) - 1) // abs(step))
     return Span(start, length, step) if length != 0 else Span(0, 0, 1)
 
 

@@ -4,9 +4,15 @@ import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from stillframe.ir.sizes import Shape, Size, Symbolic, settle
+from stillframe.ir.graph import Node
+from stillframe.ir.ops.elementwise import cast
+from stillframe.ir.sizes import Shape, Size, Symbolic, at_least, settle
+from stillframe.ir.types import INDEX
+from stillframe.runtime.array import Array
+from stillframe.runtime.modes import open_recording
 
 NUMPY: dict[Any, Callable[..., Any]] = {}
 
@@ -29,9 +35,17 @@ def as_size(value: Any) -> Size:
 
 
 def known_integer(value: Any) -> Any:
-    """The size that a traced NumPy integer stands for, if any; else the value itself."""
-    size = getattr(value, "_size", None)
-    return value if size is None else size
+    """The size that a traced integer stands for; any other value is left as it is."""
+    if not (isinstance(value, Array) and value._traced and value.dtype.kind in "iu"):
+        return value
+    if value.ndim or getattr(value, "_size", None) is not None:
+        return getattr(value, "_size", value)
+    trace, node = open_recording(), value._value()
+    if (node, INDEX) not in trace.known:
+        trace.known[node, INDEX] = size = trace.bind(Node(cast, node, dtype=INDEX))
+        if value.dtype == np.uint64:
+            at_least(size, 0)
+    return trace.known[node, INDEX]
 
 
 def as_sizes(value: Any) -> Shape:
@@ -41,7 +55,7 @@ def as_sizes(value: Any) -> Shape:
 
 def as_shape(value: Any) -> Shape:
     shape = as_sizes(value)
-    if any(size < 0 for size in shape):
+    if not all(at_least(size, 0) for size in shape):
         raise ValueError("negative dimensions are not allowed")
     return shape
 

@@ -12,6 +12,7 @@ from bytecode import Bytecode, Instr, Label
 from bytecode.instr import TryBegin, TryEnd
 
 from stillframe.tracer.code import operations as do
+from stillframe.tracer.code.flow import Flow
 from stillframe.tracer.code.instructions import (
     NULL,
     RESULT,
@@ -21,9 +22,9 @@ from stillframe.tracer.code.instructions import (
     Handler,
     Instruction,
     Kind,
-    Program,
     Slot,
 )
+from stillframe.tracer.code.program import Program
 
 VERSION = sys.version_info[:2]
 NEWEST = (3, 15)
@@ -55,12 +56,12 @@ _BINARY = {
 }
 _CONVERSIONS = {1: str, 2: repr, 3: ascii}
 
-_decoded: dict[int, list[Instruction]] = {}
+_decoded: dict[int, Flow] = {}
 
 
 def decode(code: CodeType) -> Program:
     if id(code) not in _decoded:
-        _decoded[id(code)] = _decode(code)
+        _decoded[id(code)] = Flow(_decode(code))
         weakref.finalize(code, _decoded.pop, id(code), None)
     return Program(code, _decoded[id(code)])
 

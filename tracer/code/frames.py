@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from stillframe.tracer.code.flow import Cycle
 from stillframe.tracer.code.instructions import (
     NULL,
     RESULT,
@@ -14,9 +15,9 @@ from stillframe.tracer.code.instructions import (
     Const,
     Instruction,
     Kind,
-    Program,
     Slot,
 )
+from stillframe.tracer.code.program import Program
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +35,15 @@ class Request(NamedTuple):
     kwargs: Any
 
 
+class Progress(NamedTuple):
+    """How far the tracer is with one run of a loop."""
+
+    first_op: int
+    first_step: int
+    passes: int = 0
+    refusal: Any = None  # why the rest of it cannot be rolled
+
+
 @dataclass(eq=False)
 class Frame:
     program: Program
@@ -45,13 +55,22 @@ class Frame:
     pausable: bool = True  # its result goes straight to its caller's stack, so it can be resumed
     capturing: bool = False
     laps: int = 0
+    progress: dict[int, Progress] = field(default_factory=dict)  # by the loop's header
+    # While it is one pass of a rolled loop: the loop, the stack at each way out, and where to stop.
+    lap: tuple[Cycle, dict[int, list[Any]]] | None = None
+    stops: frozenset[int] = frozenset()
+    entering: bool = False  # the pass has yet to run its first instruction
 
     @property
     def instruction(self) -> Instruction:
         return self.program.instructions[self.pc]
 
     def copy(self) -> Frame:
-        return replace(self, locals=dict(self.locals), stack=list(self.stack))
+        copies = {name: getattr(self, name).copy() for name in ("locals", "stack", "progress")}
+        return replace(self, **copies)
+
+    def site(self, pc: int) -> tuple[int, int]:
+        return id(self.program.code), pc
 
     def _pick(self, slots: Sequence[Any], taken: Sequence[Any]) -> list[Any]:
         picked = []

@@ -6,23 +6,8 @@ The stack holds exactly what CPython's would, so that CPython can take a frame o
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from types import CodeType
 from typing import Any, NamedTuple
-
-# Code that names one of these may look at any of its own variables.
-_INTROSPECTION = {
-    "locals",
-    "vars",
-    "dir",
-    "eval",
-    "exec",
-    "breakpoint",
-    "_getframe",
-    "currentframe",
-}
 
 
 class Kind(enum.Enum):
@@ -89,72 +74,3 @@ class Instruction:
     location: Any = None
     original: int | None = None  # the instruction of CPython's at which it can take over from here
     final: bool = False  # never continues to the next one
-
-
-@dataclass(eq=False)
-class Program:
-    code: CodeType
-    instructions: list[Instruction]
-
-    @cached_property
-    def names(self) -> tuple[str, ...]:
-        code = self.code
-        return tuple(dict.fromkeys(code.co_varnames + code.co_cellvars + code.co_freevars))
-
-    def successors(self, pc: int) -> Iterator[int]:
-        instruction = self.instructions[pc]
-        if not instruction.final:
-            yield pc + 1
-        if instruction.target is not None:
-            yield instruction.target
-
-    @cached_property
-    def live(self) -> list[frozenset[str]]:
-        """The locals that may still be read, on reaching each instruction."""
-        code = self.code
-        always = frozenset(code.co_cellvars + code.co_freevars)
-        if "super" in code.co_names:
-            always |= set(code.co_varnames[:1])
-        if not _INTROSPECTION.isdisjoint(code.co_names):
-            always = frozenset(self.names)
-        live = [always] * (len(self.instructions) + 1)
-        changed = True
-        while changed:
-            changed = False
-            for pc, instruction in reversed(list(enumerate(self.instructions))):
-                names = always.union(*(live[after] for after in self.successors(pc)))
-                if instruction.kind is Kind.STORE and instruction.arg not in always:
-                    names -= {instruction.arg}
-                elif instruction.kind in (Kind.LOAD, Kind.TAKE):
-                    names |= {instruction.arg}
-                elif instruction.kind is Kind.UNKNOWN:
-                    names = frozenset(self.names)
-                if instruction.handler:
-                    names |= live[instruction.handler.target]
-                changed |= names != live[pc]
-                live[pc] = names
-        return live
-
-    def join_point(self, pc: int) -> int | None:
-        """The first instruction that every path from `pc` passes; None if that is only the exit."""
-        after = self._always_reached
-        later = after[pc] & ~(1 << pc)
-        return next(
-            (at for at in range(len(after)) if later >> at & 1 and after[at] == later), None
-        )
-
-    @cached_property
-    def _always_reached(self) -> list[int]:
-        """Post-dominators, as bit sets."""
-        count = len(self.instructions)
-        reached = [(1 << count) - 1] * count
-        changed = True
-        while changed:
-            changed = False
-            for pc in reversed(range(count)):
-                first, *others = [reached[at] for at in self.successors(pc) if at < count] or [0]
-                for other in others:
-                    first &= other
-                changed |= reached[pc] != first | 1 << pc
-                reached[pc] = first | 1 << pc
-        return reached

@@ -9,8 +9,9 @@ from bytecode import Bytecode, Instr, Label
 
 from stillframe.tracer.code.decoder import disassemble
 from stillframe.tracer.code.frames import Frame, Handling, Position, Request, handled_error
-from stillframe.tracer.code.instructions import NULL, Kind, Program
+from stillframe.tracer.code.instructions import NULL, Kind
 from stillframe.tracer.code.operations import throw
+from stillframe.tracer.code.program import Program
 
 Caller = Callable[[Any, Any, Any], Any]  # (function, args, kwargs)
 

@@ -5,20 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from stillframe.ir.sizes import Symbolic
-from stillframe.runtime import modes
+from stillframe.ir.sizes import Symbolic, is_local
+from stillframe.runtime import modes, numbers
 from stillframe.runtime.array import Array
+from stillframe.runtime.branching import Fork
+from stillframe.runtime.forms import Either, Form
 from stillframe.runtime.functions import NUMPY, creation, ufuncs
 from stillframe.runtime.functions.library import LIBRARY
-from stillframe.runtime.methods import NDArrayLike
 from stillframe.runtime.modes import Untraceable
 from stillframe.runtime.plain import PlainArray, PlainScalar
-from stillframe.runtime.promotion import FreeFloat, arrays_in, as_array, leader
+from stillframe.runtime.promotion import arrays_in, as_array, leader
 from stillframe.runtime.tensor import Tensor
 from stillframe.tracer.interpreter import Tracer, calls, handles
 from stillframe.tracer.semantics.lookup import methods_of, type_of
+from stillframe.tracer.semantics.merging import merge
 from stillframe.tracer.semantics.scalars import fold, from_size, is_scalar, plain
-from stillframe.tracer.values import NUMBERS, Ref, is_self_contained, unsupported, would_raise
+from stillframe.tracer.values import NUMBERS, is_self_contained, unsupported, would_raise
 
 # With no array among their arguments these give a number, which Python can go on using.
 _NUMERIC = (np.prod, np.sum, np.max, np.min, np.mean, np.any, np.all, np.clip, np.round, np.dot)
@@ -34,8 +36,13 @@ _REFUSALS = (
 
 
 def leaf(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    lower = functools.partial(_lower, t)
-    args, kwargs = plain(t, args, lower), plain(t, kwargs, lower)
+    return _apply(t, function, plain(t, args, t.inputs.operand), plain(t, kwargs, t.inputs.operand))
+
+
+def _apply(t: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    for array in arrays_in((args, *kwargs.values())):
+        if isinstance(array, Either):
+            return _on_both(t, array, function, args, kwargs)
     try:
         result = function(*args, **kwargs)
     except RecursionError:
@@ -44,27 +51,46 @@ def leaf(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise would_raise(f"this form of the operation is not traced ({error})") from error
     tensors = (isinstance(array, Tensor) for array in arrays_in((args, result)))
     t.uses_tape |= function in (modes.is_grad_enabled, modes.set_grad_enabled) or any(tensors)
-    return _lift(t, result)
+    return lift(t, result)
 
 
-def _lower(t: Tracer, value: Any) -> Any:
-    if type(value) is not Ref:
-        return value
-    kind = type(value.value)
-    if kind is int:
-        return t.inputs.size_of(value)
-    if kind is float:
-        return FreeFloat(t.inputs.number(value))
-    return t.inputs.scalar(value) if kind in NUMBERS and kind is not complex else t.pin(value)
+def _on_both(t: Tracer, either: Either, function: Any, args: Any, kwargs: Any) -> Any:
+    """Apply an operation to a number that is Python's on some paths, and NumPy's on others."""
+
+    def apply(number: Any) -> Any:
+        def put(value: Any) -> Any:
+            if type(value) in (tuple, list):
+                return type(value)(map(put, value))
+            if type(value) is slice:
+                return slice(*put((value.start, value.stop, value.step)))
+            return number if value is either else value
+
+        return _apply(t, function, put(args), {name: put(x) for name, x in kwargs.items()})
+
+    fork, since = Fork(either.is_weak, t.step), t.clock
+    try:
+        with fork.arm():
+            weak = apply(either.weak)
+    except Untraceable:
+        t.inputs.expect((~either.is_weak)._value())
+        return apply(either.strong)
+    with fork.arm():
+        strong = apply(either.strong)
+    return (
+        apply(either.strong)
+        if Form.of(weak) == Form.of(strong)
+        else merge(t, fork, since, weak, strong)
+    )
 
 
-def _lift(t: Tracer, value: Any) -> Any:
+def lift(t: Tracer, value: Any) -> Any:
+    """A result of the runtime's as a value of the tracer's."""
     if isinstance(value, Symbolic):
-        return from_size(t, value)
+        return numbers.from_size(value) if is_local(value) else from_size(t, value)
     if isinstance(value, list):
-        return [_lift(t, item) for item in value]
+        return [lift(t, item) for item in value]
     if isinstance(value, tuple):
-        return tuple.__new__(type(value), [_lift(t, item) for item in value])
+        return tuple.__new__(type(value), [lift(t, item) for item in value])
     if isinstance(value, Array) or is_self_contained(value):
         return value
     raise unsupported(f"a {type(value).__name__} from an array")
@@ -89,10 +115,11 @@ def member(array: Array, name: str) -> Any:
 
 
 def call_method(t: Tracer, name: str, array: Array, /, *args: Any, **kwargs: Any) -> Any:
-    if name == "__iter__":
-        count = t.pin(t.use(call_method(t, "__len__", array)))
-        return (leaf(t, NDArrayLike.__getitem__, array, row) for row in range(count))
-    return leaf(t, member(array, name), array, *args, **kwargs)
+    if name == "__iter__" and array.ndim:
+        return t.call(iter, array)
+    if name == "item" and not args and t.computes_with(array):
+        return leaf(t, numbers.to_python, array)
+    return leaf(t, lambda x, *a, **k: member(x, name)(x, *a, **k), array, *args, **kwargs)
 
 
 @calls(type(np.sum))

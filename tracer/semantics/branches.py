@@ -1,148 +1,214 @@
-"""`capture_control_flow`: trace both arms of a branch up to where they meet, and merge them."""
+"""Captured branches: trace both arms up to where they meet, and merge them."""
 
-from typing import Any
+from __future__ import annotations
 
-import numpy as np
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from stillframe.ir.sizes import equal
-from stillframe.runtime.array import Array
-from stillframe.runtime.branching import Fork
+from stillframe.runtime.branching import Fork, mismatch
+from stillframe.runtime.forms import Either
 from stillframe.runtime.modes import Untraceable, grad_mode
-from stillframe.runtime.promotion import as_array
+from stillframe.runtime.numbers import to_bool
 from stillframe.tracer.code.frames import Frame
-from stillframe.tracer.code.instructions import NULL
 from stillframe.tracer.interpreter import BRANCH, JOINED, Tracer, Yielded, handles
-from stillframe.tracer.values import (
-    MISSING,
-    Raised,
-    Ref,
-    is_self_contained,
-    same_constant,
-    would_raise,
-)
+from stillframe.tracer.semantics.merging import DEAD, merge
+from stillframe.tracer.values import MISSING, Raised, Retrace, would_raise
 from stillframe.tracer.world import Arm
+
+EXIT = ".exit"  # at the end of a rolled loop's pass, a local with the pc that it goes on at
+_DEEPEST = 32  # passes of a loop that nest as arms of one branch
+
+
+class Way(NamedTuple):
+    """One arm: `enter` sets a frame on it. It gives JOINED, or what the frame has returned."""
+
+    starts: Sequence[int]
+    enter: Callable[[Frame], Any]
+
+
+class Ending(NamedTuple):
+    frame: Frame
+    result: Any
+    writes: dict[Any, Any]
 
 
 @handles(BRANCH)
 def _capture_branch(t: Tracer, condition: Any) -> Any:
     """The top frame awaits the truth of `condition`. Gives its result, or JOINED to go on."""
     frame = t.frames[-1]
-    site = id(frame.program.code), frame.pc
     if not equal(condition.size, 1):
         raise would_raise("the truth value of an array with other than one element is ambiguous")
-    if any(arm.site == site for arm in t.arms):
-        raise _unmergeable("the number of passes, or the depth of recursion, depends on the data")
-    fork = Fork(as_array(condition.reshape(()), condition, np.bool_), t.step)
-    join, start, mode = frame.program.join_point(frame.pc + 1), t.clock, grad_mode.get()
-    ends = []
-    for truth in (True, False):
-        with fork:
-            ends.append(_trace_arm(t, frame, truth, join, Arm(site, t.clock, {})))
-        if grad_mode.get() != mode:
-            raise _unmergeable("an arm leaves the gradient mode changed")
-    (first, first_result, first_writes), (second, second_result, second_writes) = ends
-    if (first_result is JOINED) != (second_result is JOINED):
-        raise _unmergeable("only one arm returns")
+    jump = frame.program.instructions[frame.pc + 1]
 
-    targets = {key: target for key, (target, _) in (first_writes | second_writes).items()}
-    names = sorted(frame.program.live[join]) if join is not None and first_result is JOINED else []
+    def way(truth: bool) -> Way:
+        def enter(frame: Frame) -> Any:
+            frame.complete(truth)
+            return JOINED
 
-    def state(arm: Frame, result: Any, writes: dict[Any, Any]) -> list[Any]:
-        stored = [
-            writes[k][1] if k in writes else _current(t, on, *k[1:]) for k, on in targets.items()
-        ]
-        local = [arm.locals.get(name, MISSING) for name in names]
-        return [tuple(stored), tuple(local), tuple(arm.stack) if result is JOINED else result]
+        return Way([jump.target if truth is jump.arg else frame.pc + 2], enter)
 
-    merger = _Merger(t, start)
-    states = list(zip(state(*ends[0]), state(*ends[1])))
-    for pair in states:
-        merger.merge(*pair)
-    merger.joined = dict(zip(merger.pairs, fork.join(list(merger.pairs.values()))))
-    stored, local, result = (merger.merge(*pair) for pair in states)
-    for ((_, key, is_item), target), value in zip(targets.items(), stored):
-        if value is not MISSING or _current(t, target, key, is_item) is not MISSING:
-            (t.set_item if is_item else t.set_field)(target, key, value)
-    t.frames[-1] = frame
-    if first_result is not JOINED:
-        return result
-    kept = {name: value for name, value in first.locals.items() if second.locals.get(name) is value}
-    frame.locals = kept | {name: value for name, value in zip(names, local) if value is not MISSING}
-    frame.stack, frame.pc = list(result), first.pc
-    return JOINED
+    value = condition.strong if isinstance(condition, Either) else condition
+    return choose(t, to_bool(value), way(True), way(False))
 
 
-def _trace_arm(t: Tracer, frame: Frame, truth: bool, join: int | None, arm: Arm) -> tuple[Any, ...]:
-    depth = len(t.frames) - 1
-    t.frames[depth] = copy = frame.copy()
-    copy.pausable = False
-    copy.complete(truth)
-    t.arms.append(arm)
-    try:
-        result = t.run(depth, join)
-    except Raised:
-        t.frames[depth:] = [frame]
-        raise _unmergeable("an arm raises an exception") from None
-    t.arms.pop()
-    t.frames[depth:] = [frame]
-    if type(result) is Yielded:
-        raise _unmergeable("an arm yields")
-    return copy, result, arm.writes
+def choose(t: Tracer, condition: Any, *ways: Way) -> Any:
+    """Take the top frame the first way if `condition` is true, and else the second."""
+    frame = t.frames[-1]
+    flow, starts = frame.program.flow, [pc for way in ways for pc in way.starts]
 
+    def only(taken: int) -> Any:
+        t.inputs.expect((condition ^ bool(taken))._value())
+        return ways[taken].enter(frame)
 
-def _current(t: Tracer, target: Any, key: Any, is_item: bool) -> Any:
-    return t.item(target, key) if is_item else t.field(target, key)
-
-
-class _Merger:
-    """Walks two values side by side: first to find the pairs of arrays, then to replace them."""
-
-    def __init__(self, t: Tracer, start: int) -> None:
-        self.t, self.start = t, start
-        self.pairs: dict[tuple[int, int], tuple[Array, Array]] = {}
-        self.joined: dict[tuple[int, int], Any] = {}
-
-    def merge(self, a: Any, b: Any) -> Any:
-        if a is b:
-            return a
-        a, b = self.t.use(a), self.t.use(b)
-        if a is b or (type(a) is Ref and type(b) is Ref and a.expr == b.expr):
-            return a
-        if is_self_contained(a) and same_constant(a, b):
-            return a
-        key = id(a), id(b)
-        if isinstance(a, Array) and isinstance(b, Array):
-            self.pairs[key] = a, b
-        elif not (type(a) is type(b) and self._is_plain_data(a) and self._is_plain_data(b)):
-            raise _unmergeable(f"one arm gives {_describe(a)} and the other {_describe(b)}")
-        elif len(a) != len(b) or (type(a) is dict and list(a) != list(b)):
-            raise _unmergeable(f"the arms give {type(a).__name__}s that are laid out differently")
-        elif key not in self.joined:
-            items = list(
-                map(self.merge, *((a.values(), b.values()) if type(a) is dict else (a, b)))
-            )
-            merged: Any = dict(zip(a, items)) if type(a) is dict else items
-            merged = tuple.__new__(type(a), items) if isinstance(a, tuple) else merged
-            self.joined[key] = self.t.note(merged)
-        return self.joined.get(key)
-
-    def _is_plain_data(self, value: Any) -> bool:
-        """A tuple, or a list or dict that nothing outside its arm can hold."""
-        if isinstance(value, tuple):
-            return type(value) is tuple or self.t.entry(value) is None
-        birth = self.t.born.get(id(value))
-        return type(value) in (list, dict) and birth is not None and birth.clock > self.start
-
-
-def _describe(value: Any) -> str:
-    if value is MISSING or value is NULL:
-        return "nothing"
-    if is_self_contained(value):
-        return repr(value)
-    return f"a {type(value.value if type(value) is Ref else value).__name__}"
-
-
-def _unmergeable(cause: str) -> Untraceable:
-    return Untraceable(
-        "branch-mismatch", cause, "let the arms differ only in the arrays they compute"
+    for at, way in enumerate(ways):
+        handlers = (frame.program.instructions[pc].handler for pc in way.starts)
+        if all(map(flow.only_raises, way.starts)) and not any(handlers):
+            return only(1 - at)
+    join = flow.join_point(starts)
+    _check_depth(t, frame)
+    passed = flow.reached(starts, {join, *frame.stops})
+    for cycle in flow.loops_around(frame.pc)[:1]:
+        if cycle.header in passed and frame.site(cycle.header) not in t.must_roll:
+            t.must_roll.add(frame.site(cycle.header))  # the data decides when it ends
+            raise Retrace
+    leaves_pass = any(
+        after in frame.stops - {join} for pc in passed for after in flow.successors(pc)
     )
+    attempt = _Attempt(t, condition, ways, passed)
+    try:
+        with t.undone_on_failure():
+            return attempt.run(None if leaves_pass or frame.stops & set(starts) else join)
+    except _Raises as arm:
+        return only(1 - arm.number)
+    except Untraceable as problem:
+        # Before a `while` has run, its variables may not yet be of the kinds that it leaves.
+        if (
+            problem.kind != "branch-mismatch"
+            or sum(attempt.rolled) != 1
+            or not _is_loop_test(frame)
+        ):
+            raise
+        return only(attempt.rolled.index(True))
+
+
+def _check_depth(t: Tracer, frame: Frame) -> None:
+    depths = [arm.depth for arm in t.arms if arm.site == frame.site(frame.pc)]
+    if any(depth != len(t.frames) for depth in depths):
+        raise mismatch("the depth of recursion depends on the data")
+    cycles = frame.program.flow.loops_around(frame.pc)[:1]
+    if len(depths) > (_DEEPEST if all(each.is_for for each in cycles) else 2):
+        cause = [
+            frame.progress[each.header].refusal for each in cycles if each.header in frame.progress
+        ]
+        raise next(iter(cause), None) or mismatch("the number of passes depends on the data")
+
+
+def _is_loop_test(frame: Frame) -> bool:
+    instructions, cycles = frame.program.instructions, frame.program.flow.loops.values()
+    tests = (instructions[pc] for cycle in cycles if not cycle.is_for for pc in cycle.body)
+    return any(each.location == frame.instruction.location for each in tests)
+
+
+class _Raises(Exception):
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+class _Attempt:
+    def __init__(self, t: Tracer, condition: Any, ways: Sequence[Way], passed: set[int]) -> None:
+        self.t, self.condition, self.ways = t, condition, ways
+        self.frame = frame = t.frames[-1]
+        self.repeats = any(
+            each.header in passed for each in frame.program.flow.loops_around(frame.pc)
+        )
+        self.rolled: list[bool] = []
+
+    def run(self, join: int | None) -> Any:
+        t, frame = self.t, self.frame
+        fork, start = Fork(self.condition, t.step), t.clock
+        self.rolled = []
+        first, second = ends = [self._trace_arm(fork, number, join) for number in range(2)]
+        has_returned = first.result is not JOINED
+        if has_returned != (second.result is not JOINED) or not (
+            has_returned
+            or (first.frame.pc == second.frame.pc and _has_ended(first) == _has_ended(second))
+        ):
+            assert join is not None  # a handler took one arm past it
+            return self.run(None)
+
+        targets = {key: target for key, (target, _) in (first.writes | second.writes).items()}
+        names = [] if has_returned else sorted(frame.program.live[first.frame.pc])
+        if _has_ended(first):
+            names = list(first.frame.locals | second.frame.locals)
+
+        def state(end: Ending) -> tuple[Any, ...]:
+            stored = (
+                end.writes[k][1] if k in end.writes else t.held(on, k) for k, on in targets.items()
+            )
+            local = (end.frame.locals.get(name, MISSING) for name in names)
+            return (
+                tuple(stored),
+                tuple(local),
+                end.result if has_returned else tuple(end.frame.stack),
+            )
+
+        stored, local, result = merge(t, fork, start, *map(state, ends))
+        for (key, target), value in zip(targets.items(), stored):
+            t.hold(target, key, value)
+        if has_returned:
+            return result
+        kept = {
+            n: value
+            for n, value in first.frame.locals.items()
+            if second.frame.locals.get(n) is value
+        }
+        frame.locals = kept | {
+            name: value for name, value in zip(names, local) if value is not MISSING
+        }
+        frame.stack, frame.pc = list(result), first.frame.pc
+        return JOINED
+
+    def _trace_arm(self, fork: Fork, number: int, join: int | None) -> Ending:
+        t, frame, depth = self.t, self.frame, len(self.t.frames)
+        mode, rolled = grad_mode.get(), t.rolled_count
+        t.arms.append(arm := Arm(frame.site(frame.pc), depth, t.clock, {}))
+        t.frames[-1] = own = frame.copy()
+        own.pausable = False
+        t.tick()
+        if self.repeats:  # each arm goes on with the loop's iterator by itself
+            own.stack = [t.for_loop(copy.copy(x)) if id(x) in t.anonymous else x for x in own.stack]
+        try:
+            with fork.arm():
+                result = self.ways[number].enter(own)
+                result = t.run(depth - 1, join) if result is JOINED else result
+                end_pass(own)
+        except Raised:
+            raise _Raises(number) from None
+        t.arms.pop()
+        t.frames[depth - 1 :] = [frame]
+        self.rolled.append(t.rolled_count > rolled)
+        if type(result) is Yielded:
+            raise mismatch("an arm yields")
+        if grad_mode.get() != mode:
+            raise mismatch("an arm leaves the gradient mode changed")
+        return Ending(own, result, arm.writes)
+
+
+def _has_ended(end: Ending) -> bool:
+    return EXIT in end.frame.locals
+
+
+def end_pass(frame: Frame) -> None:
+    """Give each way out of a rolled loop's pass the same shape, so that they can be merged."""
+    if frame.lap is None or frame.pc not in frame.stops or EXIT in frame.locals:
+        return
+    cycle, stacks = frame.lap
+    if frame.pc in cycle.handlers:
+        raise Raised(frame.stack[-1])
+    stacks.setdefault(frame.pc, frame.stack)
+    live = frame.program.live[frame.pc]
+    dead = {name: DEAD for name in frame.program.names if name not in live}
+    frame.locals |= dead | {EXIT: frame.pc}
+    frame.pc, frame.stack = cycle.header, list(stacks[cycle.header])

@@ -198,7 +198,7 @@ def _next(t: Tracer, iterator: Any, default: Any = MISSING, /) -> Any:
         if type(iterator) is Generator:
             return _generator_method(t, types.GeneratorType.__next__, iterator)
         method = class_attribute(t, type_of(t, iterator), "__next__")
-        if type(method) not in DESCRIPTORS and type(iterator) is not Steps:
+        if type(method) not in DESCRIPTORS and not isinstance(iterator, Steps):
             return t.call(required(t, iterator, "__next__"))
         if t.entry(iterator) is not None:
             _from_outside(iterator)

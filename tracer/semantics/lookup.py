@@ -17,6 +17,7 @@ from stillframe.tracer.values import (
     FIELDS,
     MISSING,
     Bound,
+    FreeRange,
     Generator,
     Ref,
     Super,
@@ -27,7 +28,12 @@ from stillframe.tracer.values import (
 )
 
 _TUPLE_FIELD = type(vars(collections.namedtuple("Sample", "field"))["field"])
-_STANDS_FOR = {Bound: types.MethodType, Super: super, Generator: types.GeneratorType}
+_STANDS_FOR = {
+    Bound: types.MethodType,
+    Super: super,
+    Generator: types.GeneratorType,
+    FreeRange: range,
+}
 
 
 def type_of(t: Tracer, value: Any) -> Any:

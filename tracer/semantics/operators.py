@@ -77,7 +77,7 @@ def _with_arrays(attempts: list[tuple[Any, str, Any]], name: str) -> list[tuple[
         if (
             name == "mul"
             and isinstance(sequence, list | tuple | str)
-            and type(count) is PlainScalar
+            and isinstance(count, PlainScalar)
         ):
             count._real("repeating a sequence")
     is_text = isinstance(a.value if type(a) is Ref else a, str | bytes)

@@ -1,0 +1,111 @@
+"""At the top of each pass of a loop: whether to roll the rest of it, or to trace this one pass."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from stillframe.ir.sizes import at_least, example, is_local
+from stillframe.runtime.modes import Untraceable
+from stillframe.tracer.code.flow import Cycle
+from stillframe.tracer.code.frames import Frame, Progress
+from stillframe.tracer.code.instructions import NULL
+from stillframe.tracer.interpreter import DECLINED, JOINED, LOOP, MOST_LAPS, Tracer, handles
+from stillframe.tracer.semantics.ranges import Counted
+from stillframe.tracer.semantics.rolling import Rolled, Roller
+from stillframe.tracer.values import Raised, Retrace, would_raise
+
+SHORT = 16  # passes that are unrolled, unless they come to more than
+FEW_OPS = 150
+LONG = 64  # passes beyond which Python's own numbers are worth computing in the graph
+MOST_UNROLLED_OPS = 20_000  # of a long loop
+_PEELS = 2  # passes in which variables may still change their kind
+
+
+@handles(LOOP)
+def _at_header(t: Tracer) -> Any:
+    """Gives the frame's result, JOINED if the frame has moved on, or DECLINED."""
+    frame = t.frames[-1]
+    if frame.program.code.co_flags & inspect.CO_GENERATOR:
+        return DECLINED
+    cycle = frame.program.flow.loops[frame.pc]
+    if not cycle.is_for:
+        return _while(t, frame, cycle)
+    iterator = next(slot for slot in reversed(frame.stack) if slot is not NULL)
+    return _for(t, frame, cycle, iterator) if type(iterator) is Counted else DECLINED
+
+
+def _count_pass(t: Tracer, frame: Frame, is_first: bool) -> Progress:
+    progress = None if is_first else frame.progress.get(frame.pc)
+    progress = progress or Progress(t.inputs.op_count, t.step)
+    frame.progress[frame.pc] = progress._replace(passes=progress.passes + 1)
+    return progress
+
+
+def _while(t: Tracer, frame: Frame, cycle: Cycle) -> Any:
+    progress, site = _count_pass(t, frame, is_first=False), frame.site(cycle.header)
+    if site not in t.must_roll:
+        if progress.passes > LONG and t.inputs.op_count > progress.first_op:
+            t.must_roll.add(site)
+            raise Retrace
+        return DECLINED
+    rolled = _roll(t, frame, cycle, None)
+    if rolled is None:
+        return DECLINED
+    del frame.progress[cycle.header]
+    return rolled.leave()
+
+
+def _for(t: Tracer, frame: Frame, cycle: Cycle, iterator: Counted) -> Any:
+    first_op, first_step, done, _ = _count_pass(t, frame, is_first=iterator.position == 0)
+    remaining, spent = iterator.count - iterator.position, t.inputs.op_count - first_op
+    is_long = not isinstance(remaining, int) or remaining > (2 if spent > FEW_OPS else SHORT)
+    if is_long or (frame.site(cycle.header) in t.must_roll and remaining > 1):
+        rolled = _roll(t, frame, cycle, iterator)
+        if rolled is not None:
+            return rolled.leave()
+    refusal = frame.progress[cycle.header].refusal
+    if is_local(remaining):
+        if refusal or not at_least(remaining, 1):
+            raise refusal or would_raise("the loop makes no pass")
+        t.changing(iterator)
+        frame.begin()
+        frame.complete(iterator.take())
+        return JOINED
+    total = done + example(remaining)
+    if refusal and total > LONG and spent * total > MOST_UNROLLED_OPS * max(done, 1):
+        cause = f"this loop is too long to unroll, and cannot be rolled, as {refusal.cause}"
+        raise Untraceable("long-loop", cause, refusal.remedy, first_step)
+    return DECLINED
+
+
+def _roll(t: Tracer, frame: Frame, cycle: Cycle, iterator: Counted | None) -> Rolled | None:
+    """None if this pass must be traced as it is. A later one is tried, unless that is refused."""
+    progress = frame.progress[cycle.header]
+    if progress.refusal:
+        return None
+    try:
+        with t.undone_on_failure():
+            roller = Roller(t, cycle, iterator)
+            roller.trace()
+            if _is_better_unrolled(t, frame, roller):
+                raise Untraceable("loop", "Python may need the numbers that it computes")
+            rolled = roller.close()
+        # With a stride, the passes that are left over follow one by one.
+        refusal = Untraceable("loop", "too few passes are left")
+    except Raised:
+        rolled, refusal = None, would_raise("a pass raises an exception")
+    except Untraceable as problem:
+        if problem.kind == "branch-mismatch" and progress.passes <= _PEELS:
+            return None
+        rolled, refusal = None, problem
+    frame.progress[cycle.header] = progress._replace(refusal=refusal)
+    return rolled
+
+
+def _is_better_unrolled(t: Tracer, frame: Frame, roller: Roller) -> bool:
+    """Unrolling keeps Python's numbers constants, which can then index a list or steer a call."""
+    count = roller.loop.count
+    if t.inputs.loops or not isinstance(count, int) or frame.site(frame.pc) in t.must_roll:
+        return False
+    return roller.leaves_numbers and count <= (LONG if roller.uses_arrays else MOST_LAPS // 10)

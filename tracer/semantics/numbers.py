@@ -1,0 +1,87 @@
+"""Builtins on the numbers that a graph computes."""
+
+import operator
+from typing import Any
+
+from stillframe.runtime import numbers
+from stillframe.runtime.array import Array
+from stillframe.runtime.forms import Either
+from stillframe.runtime.numbers import Bool, Number
+from stillframe.runtime.plain import PlainScalar
+from stillframe.tracer.interpreter import DECLINED, Tracer, refines
+from stillframe.tracer.semantics.arrays import leaf
+from stillframe.tracer.semantics.scalars import is_scalar
+from stillframe.tracer.values import SINGLETONS, unsupported
+
+
+def _register(function: Any, ours: Any, arity: int) -> None:
+    @refines(function)
+    def compute(t: Tracer, *args: Any) -> Any:
+        arrays = [each for each in map(t.use, args) if isinstance(each, Array)]
+        if len(args) != arity or not arrays or not all(map(t.computes_with, arrays)):
+            return DECLINED
+        return leaf(t, ours, *args)
+
+
+for _function, _ours in numbers.FUNCTIONS.items():
+    _register(_function, _ours, 2 if _function.__name__ in numbers.BINARY else 1)
+_register(operator.not_, lambda value: numbers.to_bool(value) ^ True, 1)
+
+
+@refines(operator.is_)
+def _is(t: Tracer, a: Any, b: Any, /) -> Any:
+    for value, other in ((a, b), (b, a)):
+        if type(value) is Bool and type(t.use(other)) in (bool, Bool):
+            return t.call(operator.eq, a, b)
+        if isinstance(value, Number | Either) and type(t.use(other)) not in SINGLETONS:
+            if is_scalar(t.use(other)) or isinstance(other, PlainScalar):
+                raise unsupported("the identity of a number")
+            return False
+    return DECLINED
+
+
+@refines(operator.is_not)
+def _is_not(t: Tracer, a: Any, b: Any, /) -> Any:
+    same = _is(t, a, b)
+    return same if same is DECLINED else t.call(operator.not_, same)
+
+
+@refines(type, isinstance)
+def _class_of(t: Tracer, value: Any, /, *kinds: Any) -> Any:
+    if isinstance(value, Either):
+        raise unsupported("the class of a number that may be Python's or NumPy's")
+    return DECLINED
+
+
+# The tracer steps through these, capturing their branches.
+
+
+def _larger(best: Any, *others: Any) -> Any:
+    for other in others:
+        if other > best:
+            best = other
+    return best
+
+
+def _smaller(best: Any, *others: Any) -> Any:
+    for other in others:
+        if other < best:
+            best = other
+    return best
+
+
+def _register_extreme(function: Any, model: Any) -> None:
+    @refines(function)
+    def extreme(t: Tracer, first: Any, second: Any, /, *more: Any) -> Any:
+        values = [t.use(each) for each in (first, second, *more)]
+        arrays = [each for each in values if not is_scalar(each)]
+        kind = Array if t.frames[-1].capturing else PlainScalar
+        if not arrays or not all(isinstance(each, kind) for each in arrays):
+            return DECLINED
+        frame = t.invoke(model, values, {})
+        frame.capturing = True
+        return t.finish(frame)
+
+
+_register_extreme(max, _larger)
+_register_extreme(min, _smaller)

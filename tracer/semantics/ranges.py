@@ -1,0 +1,129 @@
+"""Iterators whose items follow from their position, so that a loop over one can be rolled."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from stillframe.ir.sizes import Size, Symbolic, is_local, smaller
+from stillframe.runtime.array import Array
+from stillframe.runtime.functions.table import as_size
+from stillframe.runtime.plain import PlainScalar
+from stillframe.tracer.interpreter import DECLINED, Tracer, refines
+from stillframe.tracer.semantics.arrays import leaf, lift
+from stillframe.tracer.semantics.iteration import Steps
+from stillframe.tracer.values import MISSING, FreeRange, Ref, Remade, unknown_length
+
+_GUARDED = 4  # passes, each of which only guards that there is one more
+
+
+class Counted(Steps, Remade):
+    def __init__(self, count: Size, item: Callable[[Size], Any]) -> None:
+        super().__init__(lambda: MISSING)
+        self.count, self.item = count, item  # a negative count is none
+        self.position: Size = 0
+        self.range: FreeRange | None = None
+
+    def __next__(self) -> Any:
+        if is_local((self.count, self.position)):
+            raise unknown_length()
+        if self.position >= _GUARDED:
+            self.count, self.position = int(self.count), int(self.position)
+        if self.position >= self.count:
+            raise StopIteration
+        return self.take()
+
+    def take(self) -> Any:
+        self.position += 1
+        return self.item(self.position - 1)
+
+    def recipe(self) -> tuple[Any, ...] | None:
+        if self.range is None:
+            return None
+        start, stop, step = self.range.bounds
+        return iter, FreeRange(start + self.position * step, stop, step)
+
+
+def _over_range(t: Tracer, source: FreeRange) -> Counted:
+    start, stop, step = source.bounds
+    distance = stop - start if step > 0 else start - stop
+    counted = Counted(
+        (distance + abs(step) - 1) // abs(step), lambda at: lift(t, start + at * step)
+    )
+    counted.range = source
+    return counted
+
+
+def _counted(t: Tracer, iterable: Any) -> Counted | None:
+    """A new iterator over a range, or over an array's rows."""
+    source = iterable if type(iterable) is FreeRange else t.use(iterable)
+    if type(source) is range:
+        source = FreeRange(source.start, source.stop, source.step)
+    if type(source) is FreeRange:
+        return _over_range(t, source)
+    if isinstance(source, Array) and source.ndim:
+        return Counted(source.shape[0], lambda at: leaf(t, operator.getitem, source, lift(t, at)))
+    return None
+
+
+def _size(t: Tracer, value: Any) -> Size | None:
+    value = t.use(value)
+    if isinstance(value, Array):
+        is_allowed = isinstance(value, PlainScalar) or t.frames[-1].capturing
+        return (
+            as_size(value) if is_allowed and value.dtype.kind in "iu" and not value.ndim else None
+        )
+    real = value.value if type(value) is Ref else value
+    if type(real) is not int and not isinstance(real, np.integer):
+        return None
+    return t.inputs.size_of(value) if type(value) is Ref else int(real)
+
+
+@refines(range)
+def _range(t: Tracer, *bounds: Any) -> Any:
+    sizes: list[Any] = [_size(t, bound) for bound in bounds]
+    if not any(isinstance(size, Symbolic) for size in sizes) or None in sizes or len(sizes) > 3:
+        return DECLINED
+    start, stop, step = (0, *sizes, 1) if len(sizes) == 1 else (*sizes, 1)[:3]
+    return DECLINED if is_local(step) or not step else FreeRange(start, stop, int(step))
+
+
+@refines(iter)
+def _iter(t: Tracer, iterable: Any, /) -> Any:
+    found = iterable if type(iterable) is Counted else _counted(t, iterable)
+    return DECLINED if found is None else t.note(found)
+
+
+@refines(reversed)
+def _reversed(t: Tracer, sequence: Any, /) -> Any:
+    forward = _counted(t, sequence)
+    if forward is None:
+        return DECLINED
+    if forward.range is None:
+        return Counted(forward.count, lambda at: forward.item(forward.count - 1 - at))
+    start, _, step = forward.range.bounds
+    return _over_range(t, FreeRange(start + (forward.count - 1) * step, start - step, -step))
+
+
+@refines(enumerate)
+def _enumerate(t: Tracer, iterable: Any, start: Any = 0) -> Any:
+    items, first = _counted(t, iterable), _size(t, start)
+    if items is None or first is None:
+        return DECLINED
+    return Counted(items.count, lambda at: (lift(t, first + at), items.item(at)))
+
+
+@refines(zip)
+def _zip(t: Tracer, first: Any, /, *others: Any, strict: Any = False) -> Any:
+    parts = [part for each in (first, *others) if (part := _counted(t, each))]
+    if len(parts) <= len(others):
+        return DECLINED
+    if t.truth(strict) and len({part.count for part in parts}) > 1:
+        return DECLINED
+    count = parts[0].count
+    for part in parts:
+        count = smaller(count, part.count)
+    return Counted(count, lambda at: tuple(part.item(at) for part in parts))
