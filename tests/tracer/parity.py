@@ -42,7 +42,10 @@ def observe(function, arguments):
 
 
 def assert_parity(function, make_arguments, whole=True, exact=False):
-    """`whole` forbids any break. Each run gets its own arguments, from `make_arguments()`."""
+    """`whole` forbids any break. Each run gets its own arguments, from `make_arguments()`.
+
+    Returns the graphs.
+    """
     expected = observe(function, make_arguments())
     for backend in BACKENDS:
         with sf.translation_cache() as cache:
@@ -54,3 +57,8 @@ def assert_parity(function, make_arguments, whole=True, exact=False):
             np.testing.assert_equal(actual[:2], expected[:2], backend)
         assert actual.memory() == expected.memory(), backend
         assert actual.warned == expected.warned, backend
+    return cache.graphs
+
+
+def count_ops(graph, name=None):
+    return sum(name in (None, node.op.name) for node in graph.walk())

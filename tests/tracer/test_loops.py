@@ -1,0 +1,485 @@
+"""Long loops stay loops, with no marker, and keep Python's meaning."""
+
+import math
+import os
+import signal
+import threading
+import tracemalloc
+import types
+
+import numpy as np
+import pytest
+
+import stillframe as sf
+from tests.tracer.parity import BACKENDS, assert_parity, count_ops
+from tools.bench.programs import PROGRAMS
+
+N = 80
+
+
+def grid():
+    rng = np.random.default_rng(0)
+    return rng.random((N, N)), rng.random(N), rng.integers(N, size=N)
+
+
+ROLLED, UNROLLED = [], []
+
+
+def rolled(function):
+    ROLLED.append(function)
+    return function
+
+
+def unrolled(function):
+    UNROLLED.append(function)
+    return function
+
+
+@rolled
+def sum_that_may_be_empty(a, v, k):
+    for i in range(N):
+        total = 0.0
+        for j in range(i):
+            total += a[i, j] * v[j]
+        v[i] = (v[i] - total) / N + total / 7
+    return total
+
+
+@rolled
+def int_that_becomes_a_float(a, v, k):
+    for i in range(N):
+        total = 0
+        for j in range(i + 1, N):
+            total += 0.5 * j
+        v[i] = total * 2
+    return total, i
+
+
+@rolled
+def float32_total(a, v, k):
+    small, total = v.astype(np.float32), 0.1
+    for x in small:
+        total = total * x + x
+    return total
+
+
+@rolled
+def python_numbers(a, v, k):
+    count, time, flag, z = 0, 0.0, False, 1j
+    for i in range(3, 5 * N, 4):
+        count += i // 3 - i % 7 + (i << 2) + (-1) ** i + (i > 50)
+        time += math.sin(i) / 3 + abs(-i) ** 0.5 + int(time) % 3 + round(i / 4)
+        flag ^= i % 3 == 0
+        z = z * 0.5 + i
+        v[i % N] = time
+    return count, time, flag, z
+
+
+@rolled
+def branches_on_the_index(a, v, k):
+    for i in range(N):
+        if i % 3 == 0:
+            continue
+        if i > 5 and not i & 1:
+            a[i] = a[i - 6]
+        elif i == 7:
+            v[:] = 0
+        else:
+            v[i] += 1 if i < 20 else 2.5
+        if i * i > 3000:
+            break
+    return i
+
+
+@rolled
+def clamped_and_wrapped_slices(a, v, k):
+    total = v[0]
+    for i in range(-N - 5, N + 5):
+        total = total + v[i : i + 7].sum() + v[i::-3].sum() + v[:i:2].sum() + len(v[i:])
+    return total
+
+
+@rolled
+def negative_indices(a, v, k):
+    for i in reversed(range(N)):
+        v[i - 1] += v[i - N] + a[k[i] - N, -i]
+
+
+@rolled
+def overlapping_assignments(a, v, k):
+    for i in range(1, N):
+        v[1:i] = v[: i - 1]
+        v[:i] += v[:i][::-1] * 0.1
+        a[i] = a[:, i]
+        a[i, k] = a[i]
+
+
+@rolled
+def rows_are_views(a, v, k):
+    for at, (row, x) in enumerate(zip(a, v), 1):
+        row *= x / at
+    for row in reversed(a):
+        row[0] = v[0]
+        v += row / N
+
+
+@rolled
+def row_swap(a, v, k):
+    for i in range(N):
+        kept = a[i].copy()
+        a[i] = a[k[i]]
+        a[k[i]] = kept
+        v[i], v[k[i]] = v[k[i]], v[i]
+
+
+@rolled
+def swapped_arguments(a, v, k):
+    u = a[0]
+    for _ in range(N + 1):
+        u[1:] = v[:-1] * 0.9
+        u, v = v, u
+    return u, v
+
+
+@rolled
+def rotated_locals(a, v, k):
+    old, now, new = v.copy(), v * 2, np.zeros(N)
+    for _ in range(N):
+        new[1:] = now[:-1] - 0.5 * old[1:]
+        old, now, new = now, new, old
+    return old, now, new
+
+
+@rolled
+def previous_value(a, v, k):
+    previous = v
+    for i in range(N):
+        previous, v = v, 0.5 * (v + previous) + a[i]
+    return previous, v
+
+
+@rolled
+def result_is_an_argument(a, v, k):
+    best = other = v
+    for i in range(N):
+        if i > N + k[0].item() * 0 - 1:
+            best = best + 1
+        if i == 9:
+            other = best * 2
+    return best, other
+
+
+@rolled
+def state_in_containers(a, v, k):
+    box, table, pair, listed = types.SimpleNamespace(v=v, n=0), {"v": v}, (v, 0.0), [v, v * 2]
+
+    def bump():
+        nonlocal cell
+        cell = cell * 0.5 + box.v
+
+    cell = v
+    for row in a:
+        box.v, box.n = box.v * 0.5 + row, box.n + 1
+        table["v"] = table["v"] - row
+        pair = pair[0] + 1, pair[1] + row[0]
+        listed = [listed[1] * 0.5, listed[0] + row]
+        bump()
+    return box.v, box.n, table, pair, listed, cell
+
+
+@rolled
+def first_set_inside(a, v, k):
+    last = None
+    for i in range(N):
+        newest = a[i] * 2
+        last = newest.sum()
+    return newest, last, i
+
+
+@rolled
+def bounds_from_data(a, v, k):
+    for i in range(N):
+        for j in range(k[i], k[i - 1]):
+            a[i, j] += v[j]
+        v[i] = v[k[i] : k[i - 1]].sum()
+
+
+@rolled
+def extremes_of_scalars(a, v, k):
+    best = 0
+    for i in range(N):
+        k[i] = max(0, k[i] - 40, k[i - 1] - 9) + 1
+        best = max(best, min(v[i], 0.9))
+    return best
+
+
+@rolled
+def histogram_by_hand(a, v, k):
+    for x in v:
+        k[int(x * 10)] += 1
+
+
+@rolled
+def library_calls(a, v, k):
+    for i in range(1, N):
+        v[:i] = np.sort(v[:i] * a[i, :i])
+        k[i] = np.argmax(a[i, i:]) + np.argmin(a[:i, 0])
+        a[i, :3] = np.linalg.solve(a[:3, :3] + 3 * np.eye(3), a[i, :3])
+        a[i, i:] = np.cumsum(a[i, i:]) / N
+
+
+@rolled
+def shrinking_products(a, v, k):
+    for i in range(N):
+        a[i:, i:] -= a[i:, :i] @ a[:i, i:] / N**2
+
+
+@rolled
+def masks(a, v, k):
+    for i in range(N):
+        chosen = a > v[i]
+        a[chosen] = a[chosen] * 0.99
+        v[i] = a[chosen].sum() + len(a[chosen])
+
+
+@rolled
+def complex_numbers(a, v, k):
+    z = v + 1j * a[0]
+    for i in range(N):
+        z = np.conj(z) * np.exp(1j * a[i]) / (1 + abs(z) * 1j) + z.imag - z[i] ** 2 / 9
+        z.real[i] = (z @ z).real / N**2
+    return z, z.sum()
+
+
+@rolled
+def counted_by_hand(a, v, k):
+    i, time = 0, 0.0
+    while time < 20:
+        v[i % N] += time
+        i, time = i + 1, time + 0.1
+    return i, time
+
+
+@rolled
+def protected(a, v, k):
+    for i in range(N):
+        try:
+            with sf.no_grad():
+                v[i] += a[i, i]
+        finally:
+            k[i] = i
+
+
+@unrolled
+def appends(a, v, k):
+    rows = []
+    for i in range(N):
+        rows.append(a[i] * i)
+    return rows
+
+
+@unrolled
+def indexes_a_list(a, v, k):
+    weights = [0.5 * i for i in range(N)]
+    for i in range(N):
+        v[i] *= weights[i]
+
+
+@unrolled
+def grows(a, v, k):
+    for i in range(N):
+        v = np.concatenate([v, a[i, :1]])
+    return v
+
+
+@unrolled
+def keeps_a_view(a, v, k):
+    previous = a[0]
+    for row in a:
+        row += previous / N
+        previous = row
+    return previous
+
+
+@unrolled
+def short_count_indexes_a_list(a, v, k):
+    count = 0
+    for i in range(30):
+        v[i] += 1
+        count += 1
+    return list(range(40))[count]
+
+
+@pytest.mark.parametrize("function", ROLLED, ids=lambda f: f.__name__)
+def test_rolled(function, python_runs):
+    (graph,) = assert_parity(function, grid)
+    assert count_ops(graph, "loop") and count_ops(graph) < 400
+    assert not python_runs
+
+
+@pytest.mark.parametrize("function", UNROLLED, ids=lambda f: f.__name__)
+def test_unrolled(function):
+    (graph,) = assert_parity(function, grid)
+    assert not count_ops(graph, "loop")
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_benchmark_program(name, python_runs):
+    assert_parity(PROGRAMS[name].function, lambda: PROGRAMS[name].arguments(scale=0.2))
+    assert not python_runs
+
+
+def wide_ints(a, v, k):
+    product = 1
+    for i in range(1, N):
+        product *= i
+        v[i] = product
+    return product
+
+
+def divides_by_zero(a, v, k):
+    try:
+        for i in range(N):
+            v[i] = 1 / (i - 50)
+    except ZeroDivisionError:
+        return i
+
+
+def runs_off_the_end(a, v, k):
+    try:
+        for i in range(N):
+            v[i] = a[i, 2 * i]
+    except IndexError as error:
+        return str(error)
+
+
+def broadcasts_a_slice_of_one(a, v, k):
+    for i in range(N):
+        a[i, :2] += v[i : i + 2]
+
+
+def overflows_a_float(a, v, k):
+    x = 2.0
+    for i in range(N):
+        x = x * x
+        v[i] = x
+    return x
+
+
+def leaves_a_domain(a, v, k):
+    try:
+        for i in range(N):
+            v[i] = math.sqrt(40 - i)
+    except ValueError:
+        return i
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        wide_ints,
+        divides_by_zero,
+        runs_off_the_end,
+        broadcasts_a_slice_of_one,
+        overflows_a_float,
+        leaves_a_domain,
+    ],
+)
+def test_what_native_code_cannot_do_is_done_by_python(function):
+    assert_parity(function, grid)
+
+
+def stencil(u, steps):
+    for _ in range(steps):
+        u[1:-1] = 0.5 * (u[2:] + u[:-2])
+
+
+def test_the_graph_does_not_grow_with_the_count():
+    few, many = (sf.explain(stencil, np.ones(8), steps).graphs[0] for steps in (100, 100_000))
+    assert count_ops(few) == count_ops(many)
+
+
+def test_a_changing_count_has_one_general_translation():
+    compiled = sf.to_static(stencil, full_graph=True)
+    with sf.translation_cache() as cache:
+        for steps in (30, 40, 0, 1, -3, 1000):
+            actual, expected = np.arange(9.0) ** 2, np.arange(9.0) ** 2
+            compiled(actual, steps)
+            stencil(expected, steps)
+            np.testing.assert_array_equal(actual, expected)
+    assert cache.translate_count == 2
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 5])
+def test_a_loop_with_few_passes_returns_its_arguments(count):
+    def shift(a, b, steps):
+        total = 0
+        for _ in range(steps):
+            a, b, total = b, a + b, total + a[0]
+        return a, b, total
+
+    assert_parity(shift, lambda: (np.ones(3), np.arange(3.0), np.int64(count)))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_pass_does_not_copy_the_array(backend):
+    @sf.to_static(backend=backend, full_graph=True)
+    def shuffle(a, steps):
+        for i in range(steps):
+            kept = a[i].copy()
+            if i % 2:
+                a[i] = a[-i]
+            a[-i] = kept
+
+    # Were it copied, this would move 800 GB.
+    shuffle(np.zeros((4_000_000, 2)), 12_000)
+
+
+def test_a_pass_allocates_nothing():
+    @sf.to_static(full_graph=True)
+    def relax(u, steps):
+        for _ in range(steps):
+            u = 0.5 * (np.roll(u, 1) + u)
+        return u
+
+    u = np.ones(10_000)
+    relax(u, 200)
+    tracemalloc.start()
+    relax(u, 200)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.5 * u.nbytes
+
+
+def test_ctrl_c_stops_a_native_loop():
+    compiled, u = sf.to_static(stencil, full_graph=True), np.ones(64)
+    compiled(u, 20), compiled(u, 21)
+    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        compiled(u, 10**15)
+
+
+def test_a_loop_that_breaks_on_every_pass_is_left_to_python():
+    def count_large(v):
+        count = 0
+        for i in range(len(v)):
+            if v[i] > 0.5:
+                count += 1
+        return count
+
+    v = np.random.default_rng(0).random(5000)
+    with sf.translation_cache() as cache:
+        assert sf.to_static(count_large)(v) == count_large(v)
+    assert cache.hit_count < 50
+    assert "slow-loop" in [each.kind for each in cache.graph_breaks]
+
+
+def test_a_loop_with_real_work_between_its_breaks_stays_compiled():
+    def settle(u):
+        while u.max() > 1e-3:
+            u = 0.9 * u + 0 * np.sin(u)
+        return u
+
+    with sf.translation_cache() as cache:
+        sf.to_static(settle)(np.ones(50_000))
+    assert cache.hit_count > 50
