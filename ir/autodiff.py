@@ -201,11 +201,12 @@ class OpStep(Step):
         if self.saved:
             walk.used.append(self)
         results: list[Value | None] = []
-        for position, (edge, wanted) in enumerate(zip(self.edges, self.types)):
+        # Backwards, so that the rules of a write read from `g` before they overwrite part of it.
+        for position, (edge, wanted) in reversed(list(enumerate(zip(self.edges, self.types)))):
             rule = None if edge is None else rule_for(self.op, position)
             known["position"], known["shape"] = position, wanted.shape
             results.append(rule and _fit(rule(*(known[n] for n in _parameters(rule))), wanted))
-        return results
+        return results[::-1]
 
     def release(self) -> None:
         self.saved = None

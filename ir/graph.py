@@ -49,6 +49,10 @@ class Node:
         return (self.type,) if isinstance(self.type, ArrayType) else self.type
 
     @property
+    def has_one_result(self) -> bool:
+        return isinstance(self.type, ArrayType)
+
+    @property
     def dtype(self) -> DType:
         dtype: DType = self.type.dtype
         return dtype

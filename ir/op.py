@@ -77,3 +77,8 @@ class Reduction(Op):
 
     combine: Elementwise
     start: Callable[[DType], Any]
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Component(View, Elementwise):
+    """A view of one part of each element. Kernels compute it, as its dtype is another."""

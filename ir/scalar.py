@@ -24,6 +24,9 @@ class Emitter(Protocol):
     def where(self, condition: Element, x: Element, y: Element) -> Element:
         """Choose between two elements, both already computed."""
 
+    def complex(self, real: Element, imag: Element) -> Element:
+        """The reverse of a complex element's `.real` and `.imag`."""
+
     def call(self, function: str, *args: Element) -> Element:
         """Apply the C math function of that name to floats."""
 

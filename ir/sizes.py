@@ -219,7 +219,7 @@ def substitute(value: Any, bindings: Mapping[Symbol, int]) -> Any:
     """Give every size in `value` (as for `symbols_in`) its value for one call."""
 
     def value_of(symbol: Symbol) -> int:
-        if symbol.formula is None:
+        if symbol.formula is None or symbol in bindings:
             return bindings[symbol]
         function, a, b = substitute(symbol.formula, bindings)
         return FORMULAS[function][0](a, b)

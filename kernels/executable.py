@@ -1,8 +1,12 @@
 """The contract that every back end keeps."""
 
 import functools
-from collections.abc import Callable
+import sys
+import warnings
+from collections.abc import Callable, Collection
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from stillframe.ir.graph import Node
 from stillframe.ir.sizes import Symbol, substitute, symbols_in
@@ -10,6 +14,8 @@ from stillframe.ir.sizes import Symbol, substitute, symbols_in
 # Takes an array for each of a graph's inputs, then an int for each of its symbols. Returns a
 # fresh row-major array for each output, and has written to the inputs that the graph writes.
 Executable: TypeAlias = Callable[..., tuple[Any, ...]]
+
+FAULTS = {"divide": "divide by zero", "over": "overflow", "invalid": "invalid value"}
 
 
 class GraphFailed(Exception):
@@ -21,8 +27,24 @@ def bound_attrs(node: Node, sizes: dict[Symbol, int]) -> dict[str, Any]:
     if not sizes and not node.op.binds:
         return node.attrs
     return {
-        name: functools.partial(sizes.__setitem__, *symbols_in(value))
+        name: functools.partial(sizes.__setitem__, next(symbols_in(value)))
         if name in node.op.binds
         else substitute(value, sizes)
         for name, value in node.attrs.items()
     }
+
+
+def warn_of(faults: Collection[str], repeatable: bool) -> None:
+    """Warn as NumPy would have, once for each kind, from the line that called the function."""
+    modes: Any = np.geterr()
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("stillframe."):
+        level, frame = level + 1, frame.f_back
+    try:
+        for kind, message in FAULTS.items():
+            if kind in faults and modes[kind] == "warn":
+                warnings.warn(f"{message} encountered in compiled code", RuntimeWarning, level)
+    except RuntimeWarning as error:
+        if repeatable:  # a filter made it an error, which should come from the user's own line
+            raise GraphFailed from error
+        raise

@@ -23,6 +23,7 @@ from stillframe.ir.ops.views import (
     broadcast_index,
     concatenate,
     follow_strides,
+    part,
     update,
 )
 from stillframe.ir.sizes import Shape, example, product
@@ -104,7 +105,7 @@ class Lowering:
             self.program.constants[self.regions[node].buffer] = node.attrs["data"]
         elif op in (constant, iota, size_value):
             self.defer(node, free=True)
-        elif isinstance(op, View):
+        elif isinstance(op, View) and op is not part:
             self.view(node, op)
         elif op is gather:
             self.region(node.inputs[0])
@@ -169,7 +170,7 @@ class Lowering:
             return Position(origin + node.attrs["size"])
         if op is iota:
             return Position(index[0])
-        if isinstance(op, View):
+        if isinstance(op, View) and op is not part:
             inner = op.index(index, node.inputs[0].shape, node.attrs["to"])
             return self.element(node.inputs[0], inner or (), origin)
         if op is gather:
@@ -295,7 +296,7 @@ class Lowering:
 
     def results(self, node: Node) -> Sequence[Region]:
         self.parts[node] = [Region.fresh(each) for each in node.types]
-        if node.types[:1] == (node.type,):
+        if node.has_one_result:
             self.regions[node] = self.parts[node][0]
         return self.parts[node]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from stillframe.ir.graph import Graph, Node, result
 from stillframe.ir.ops.control import bind, cond, loop
@@ -87,22 +86,24 @@ class _Block(Lowering):
         wanted = following if endless else [*following, condition]
         own = {region.buffer for region in carried}
         lowering = _Block(self.program, self.renders)
-        for value, stack in zip(outputs[split:], results[split:]):
-            size = product(value.shape)
+        for noted, stack in zip(outputs[split:], results[split:]):
+            size = product(noted.shape)
             stack.buffer.size = (attrs["index"] + 1) * size  # so it grows with each pass
-            row = Region(stack.buffer, value.shape, stack.strides[1:], attrs["index"] * size)
-            lowering.copies[value].append(row)
+            row = Region(stack.buffer, noted.shape, stack.strides[1:], attrs["index"] * size)
+            lowering.copies[noted].append(row)
         placement, values = lowering.run(body, operands, wanted, own)
         for value, target in zip(values, carried):
             placement.write_own(value, target, may_move=True)
         if again is not None:
             placement.output(values[-1], again)
-        details: Any = attrs["count"], again, _symbol(attrs["index"]), _symbol(attrs["passes"])
         self.steps.append(
             Repeat(
-                operands[len(carried) :],
+                operands[split:],
                 results,
-                *details,
+                attrs["count"],
+                again,
+                _symbol(attrs["index"]),
+                _symbol(attrs["passes"]),
                 moves=placement.moves,
                 seeds=seeds,
                 blocks=[placement.finish()],
@@ -134,7 +135,7 @@ def _origins(arms: Sequence[Graph], outputs: Sequence[Node]) -> list[int]:
 
 def _before_writes(node: Node) -> Node:
     while True:
-        source, index = node.inputs[0] if node.inputs else node, node.attrs.get("index")
+        source, index = node.inputs[0] if node.inputs else node, node.attrs.get("index", 0)
         if node.op in (update, scatter):
             node = source
         elif node.op is result and source.op is loop and index < source.attrs["carried"]:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from stillframe.ir.graph import Node, next_serial
 from stillframe.ir.op import Op, View
+from stillframe.ir.ops.elementwise import compose
 from stillframe.ir.ops.sources import constant, literal
 from stillframe.ir.ops.views import (
     Hop,
@@ -21,6 +22,7 @@ from stillframe.ir.ops.views import (
     broadcast,
     follow,
     follow_strides,
+    part,
     reshape,
     update,
 )
@@ -252,7 +254,14 @@ class Array:
         if any(op is broadcast for op, _ in self._path):
             raise ValueError("assignment destination is read-only")
         check_updatable(self._path, storage.data.shape)
-        written = Node(update, storage.data, value, path=self._path)
+        path = tuple(hop for hop in self._path if hop.op is not part)
+        for _, to in set(self._path) - set(path):  # the other part stays as it is
+            old = follow(path, storage.data, Node)
+            halves = (
+                value if each == to else Node(part, old, to=each) for each in ("real", "imag")
+            )
+            value = Node(compose, *halves)
+        written = Node(update, storage.data, value, path=path)
         trace.before_write(self)
         for fork in trace.forks:
             fork.before_write(self)

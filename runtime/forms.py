@@ -15,6 +15,7 @@ from stillframe.ir.types import BOOL, ArrayType, DType, same_shape
 from stillframe.runtime import numbers
 from stillframe.runtime.array import Array
 from stillframe.runtime.branching import mismatch
+from stillframe.runtime.functions.elementwise import select
 from stillframe.runtime.modes import open_recording
 from stillframe.runtime.numbers import Number
 from stillframe.runtime.plain import PlainArray, PlainScalar
@@ -29,7 +30,7 @@ class Either(PlainScalar):
     operation to both alternatives, so the runtime never sees one of these.
     """
 
-    def __init__(self, strong: PlainScalar, is_weak: Array, weak_kind: type[Number]) -> None:
+    def __init__(self, strong: PlainScalar, is_weak: Any, weak_kind: type[Number]) -> None:
         super().__init__(strong._value())
         self.strong, self.is_weak, self.weak_kind = strong, is_weak, weak_kind
 
@@ -39,20 +40,26 @@ class Either(PlainScalar):
 
     @property
     def weak(self) -> Number:
-        return self.weak_kind(_converted(self.strong._as_array(), self.weak_kind.python))
+        exact: Any = self.strong._as_array()
+        if self.weak_kind.python is not complex:
+            exact = exact.real
+        if self.weak_kind.python is int and exact.dtype.kind == "f":  # any float may be there
+            exact = select(self.is_weak._as_array(), exact, 0)
+        return self.weak_kind(_converted(exact, self.weak_kind.python))
 
 
 class Form(NamedTuple):
     kind: type[Any]
     dtype: DType
     shape: Shape = ()
-    weak_kind: type[Number] | None = None
+    weak_kinds: tuple[type[Number], ...] = ()  # of an Either, the narrowest first
 
     @staticmethod
     def of(value: Any) -> Form | None:
         """None for what is neither an array nor a number."""
         if isinstance(value, Either):
-            return Form(type(value.strong), value.dtype, (), value.weak_kind)
+            flags, strong = _unwrap(value)
+            return Form(type(strong), value.dtype, (), tuple(flags))
         if isinstance(value, Array):
             return Form(Tensor if isinstance(value, Tensor) else type(value), *value._data.type)
         if type(value) in PYTHON_KINDS:
@@ -63,44 +70,42 @@ class Form(NamedTuple):
 
     def common(self, other: Form) -> Form | None:
         """A form that holds the values of both."""
-        if (self.kind, self.dtype) == (other.kind, other.dtype):
-            weak = {self.weak_kind, other.weak_kind} - {None}
+        narrow, wide = sorted(
+            (self, other), key=lambda form: (form._rank, form.kind is PlainScalar)
+        )
+        weak = {*narrow.weak_kinds, *wide.weak_kinds}
+        if (narrow.kind, narrow.dtype) == (wide.kind, wide.dtype):
             # A size that one path has bound means nothing on another.
-            fits = self.shape == other.shape or (
-                not is_local((self.shape, other.shape)) and same_shape(self.shape, other.shape)
-            )
-            return (
-                self._replace(weak_kind=next(iter(weak), None)) if fits and len(weak) < 2 else None
-            )
-        for narrow, wide in ((self, other), (other, self)):
-            scalars = issubclass(narrow.kind, Number) and issubclass(wide.kind, PlainScalar)
-            ranks = ["buifc".index(each.dtype.kind.replace("u", "i")) for each in (narrow, wide)]
-            free = narrow.weak_kind is None and wide.weak_kind in (None, narrow.kind)
-            if (
-                scalars
-                and free
-                and ranks[0] <= ranks[1]
-                and (wide.dtype.kind != "c" or ranks[0] == 4)
+            if self.shape != other.shape and (
+                is_local((self.shape, other.shape)) or not same_shape(self.shape, other.shape)
             ):
-                return wide._replace(weak_kind=narrow.kind)
-        return None
+                return None
+        elif issubclass(narrow.kind, Number) and issubclass(wide.kind, PlainScalar):
+            weak.add(narrow.kind)
+        else:
+            return None
+        return wide._replace(weak_kinds=tuple(k for k in numbers.BY_KIND.values() if k in weak))
+
+    @property
+    def _rank(self) -> int:
+        return "bifc".index(self.dtype.kind.replace("u", "i"))
 
     def split(self, value: Any) -> list[Any]:
         """The arrays that hold a value in this form. None stands for any value."""
-        if value is None:
-            return [_blank(self), *([_flag(False)] if self.weak_kind else [])]
-        if isinstance(value, Either):
-            return [value.strong, value.is_weak]
+        flags, value = _unwrap(_blank(self) if value is None else value)
         given = Form.of(value)
-        is_weak = given is not None and given.kind is self.weak_kind
-        if is_weak or not isinstance(value, Array):
-            assert given is not None
+        assert given is not None
+        if given.kind in self.weak_kinds:
+            flags[given.kind] = _flag(True)
+        if given.kind in self.weak_kinds or not isinstance(value, Array):
             value = self.kind(_exactly(value, given.dtype, self.dtype))
-        return [value, _flag(is_weak)] if self.weak_kind else [value]
+        return [value, *(flags[k] if k in flags else _flag(False) for k in self.weak_kinds)]
 
     def assemble(self, arrays: Iterator[Any]) -> Any:
-        value = next(arrays)
-        return Either(value, next(arrays), self.weak_kind) if self.weak_kind else value
+        value, flags = next(arrays), [(next(arrays), kind) for kind in self.weak_kinds]
+        for flag, kind in reversed(flags):
+            value = Either(value, flag, kind)
+        return value
 
     def __str__(self) -> str:
         if issubclass(self.kind, Number):
@@ -109,13 +114,22 @@ class Form(NamedTuple):
         return f"a {ArrayType(self.dtype, self.shape)} {name}"
 
 
+def _unwrap(value: Any) -> tuple[dict[type[Number], Array], Any]:
+    flags = {}
+    while isinstance(value, Either):
+        flags[value.weak_kind], value = value.is_weak, value.strong
+    return flags, value
+
+
 def _converted(value: Any, dtype: Any) -> Node:
     node: Node = as_array(value, leader(), dtype)._value()
     return node
 
 
 def _exactly(number: Any, own: DType, dtype: DType) -> Node:
-    if own == dtype or own == BOOL:
+    if own in (dtype, BOOL):
+        return _converted(number, dtype)
+    if own.kind == "f" and dtype == np.complex128:
         return _converted(number, dtype)
     if type(number) in (int, float):
         with np.errstate(all="ignore"):
@@ -127,7 +141,7 @@ def _exactly(number: Any, own: DType, dtype: DType) -> Node:
         raise mismatch(f"a Python number on one path may not fit the {dtype} on another")
     converted = PlainArray(_converted(number, dtype))
     if type(number) not in (int, float):
-        open_recording().expect((converted.astype(own) == number)._value())
+        open_recording().expect((converted.real.astype(own) == number)._value())
     node: Node = converted._value()
     return node
 

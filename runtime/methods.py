@@ -89,7 +89,7 @@ class NDArrayLike(Array):
     sum, prod, mean = reductions.sum_, reductions.prod, reductions.mean
     max, min, any, all = reductions.max_, reductions.min_, reductions.any_, reductions.all_
     var, std = reductions.var, reductions.std
-    argmax, argmin, argsort = map(_delegated, (np.argmax, np.argmin, np.argsort))
+    argmax, argmin, argsort = reductions.argmax, reductions.argmin, _delegated(np.argsort)
     cumsum, cumprod, repeat, trace = map(_delegated, (np.cumsum, np.cumprod, np.repeat, np.trace))
     squeeze, swapaxes = shapes.squeeze, shapes.swapaxes
     astype, clip, round = elementwise.astype, elementwise.clip, elementwise.round_

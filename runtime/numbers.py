@@ -36,20 +36,34 @@ class Number(PlainScalar):
         return self.python
 
     def __pos__(self) -> Any:
-        return _combine(operator.mul, self, 1)
+        return _combine(operator.add, self, 0) if self.python is bool else self
 
     def __neg__(self) -> Any:
-        return (
-            _combine(operator.mul, self, -1)
-            if self.python in (bool, int)
-            else _same(np.negative, self)
-        )
+        is_integer = self.python in (bool, int)
+        return _combine(operator.sub, 0, self) if is_integer else _same(np.negative, self)
+
+    def _part(self, name: str) -> Any:
+        return _weak(super()._part(name))
+
+    @property
+    def real(self) -> Any:
+        return self._part("real") if self.python is complex else +self
+
+    @property
+    def imag(self) -> Any:
+        return self._part("imag") if self.python is complex else +self.python()
+
+    def conjugate(self) -> Any:
+        return _same(np.conjugate, self) if self.python is complex else +self
 
     def __invert__(self) -> Any:
         return _combine(operator.sub, -1, self)
 
     def __abs__(self) -> Any:
-        return _same(np.absolute, +self)
+        if self.python in (bool, int):
+            _expect(_strong(self, int) > np.iinfo(int).min)
+        magnitude = call(np.absolute, _strong(self, np.result_type(self.dtype, int)))
+        return _finite(magnitude) if self.python is complex else _weak(magnitude)
 
 
 class Bool(Number):
@@ -217,7 +231,9 @@ def to_int(value: Any) -> Any:
 def to_python(array: Any) -> Any:
     """`item()`."""
     scalar = array.reshape(())
-    return {"b": to_bool, "f": to_float}.get(array.dtype.kind, to_int)(scalar)
+    if array.dtype.kind == "b":
+        return to_bool(scalar)
+    return to_float(scalar) if array.dtype.kind == "f" else to_int(scalar)
 
 
 def _rounding(ufunc: np.ufunc) -> Callable[[Any], Any]:

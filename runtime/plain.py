@@ -9,7 +9,7 @@ import numpy as np
 
 from stillframe.ir.op import Op
 from stillframe.ir.ops.elementwise import ON_SCALARS, check_numeric
-from stillframe.ir.ops.views import broadcast, inverse, permute, reshape
+from stillframe.ir.ops.views import broadcast, inverse, part, permute, reshape
 from stillframe.ir.sizes import Size, Symbolic, example
 from stillframe.runtime.array import Array
 from stillframe.runtime.functions import elementwise, library, shapes
@@ -61,9 +61,18 @@ class PlainArray(NDArrayLike):
 
     @property
     def real(self) -> Any:
+        return self._part("real") if self.dtype.kind == "c" else self
+
+    @property
+    def imag(self) -> Any:
         if self.dtype.kind == "c":
-            self._real("a view of the real parts")
-        return self
+            return self._part("imag")
+        zeros = broadcast(as_array(0, self, self.dtype), to=self.shape)
+        return zeros if self._as_array() is self else zeros._as_result()
+
+    def _part(self, name: str) -> Any:
+        view = part(self, to=name)
+        return view if self._as_array() is self else view._as_result()
 
     def conjugate(self) -> Any:
         return elementwise.call(np.conjugate, self) if self.dtype.kind == "c" else self
@@ -93,6 +102,8 @@ def _diag(v: Any, k: Any = 0) -> Any:
 
 
 library.LIBRARY[np.diag] = _diag
+library.LIBRARY[np.real] = lambda val: as_array(val).real
+library.LIBRARY[np.imag] = lambda val: as_array(val).imag
 
 
 def _scalar_operator(ufunc: np.ufunc, name: str) -> Callable[..., Any]:

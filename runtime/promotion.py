@@ -69,7 +69,8 @@ def operands(*values: Any) -> tuple[Array, list[Any]]:
 
 def kind_of(operand: Any) -> Any:
     """A dtype, or for a Python number its type."""
-    return PYTHON_KINDS[type(operand)] if type(operand) in PYTHON_KINDS else operand.dtype
+    kind = PYTHON_KINDS.get(type(operand))
+    return operand.dtype if kind is None else kind
 
 
 def result_dtype(like: Array, values: Sequence[Any]) -> DType:

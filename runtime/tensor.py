@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from stillframe.ir.autodiff import Edge, Maybe, OpStep, Result, Step, Walk, rule_for
+from stillframe.ir.autodiff import Edge, Maybe, OpStep, Result, Step, Walk, grad_of, rule_for
 from stillframe.ir.graph import Node
 from stillframe.ir.op import Elementwise, Op
 from stillframe.ir.ops.elementwise import where
@@ -35,6 +35,7 @@ class Tensor(NDArrayLike):
     _edge: Result | None = None  # the step that computed it
     _leaf = False  # gradients accumulate here
     _grad: Tensor | None = None
+    _grad_present: Tensor | None = None  # in a trace, where the data decides if `grad` is None
     _base: Tensor | None = None  # for a view, the Tensor whose gradient it shares
     _untracked_view = False  # made under no_grad, from a Tensor that has a gradient
 
@@ -67,6 +68,12 @@ class Tensor(NDArrayLike):
     def grad(self) -> Tensor | None:
         if self._grad is UNREAD:
             self._grad = open_recording().read_grad(self)
+        if self._grad_present is not None:
+            trace = open_recording()
+            if not trace.has_taped_loop:  # in which some pass nearly always gives one
+                cause = "only one arm gives this parameter a gradient, so `grad` may be None"
+                raise Untraceable("branch-gradient", cause, "read it outside", trace.first_branch)
+            trace.expect(self._grad_present._value())
         return self._grad
 
     @grad.setter
@@ -78,7 +85,7 @@ class Tensor(NDArrayLike):
                 raise ValueError(f"a gradient of {_type(value)} does not fit a {_type(self)}")
         if self._traced:
             open_recording().before_change(self)
-        self._grad = value
+        self._grad, self._grad_present = value, None
 
     @property
     def grad_fn(self) -> Step | None:
@@ -112,14 +119,10 @@ class Tensor(NDArrayLike):
     def _accumulate(self, grad: Tensor | Maybe) -> None:
         if not self._leaf:
             return
-        if isinstance(grad, Maybe):
-            if self.grad is None and open_recording().has_taped_loop:
-                open_recording().expect(grad.present._value())  # as some pass nearly always does
-            elif self.grad is None:
-                cause = "only one arm gives this parameter a gradient, so `grad` may stay None"
-                at = open_recording().first_branch
-                raise Untraceable("branch-gradient", cause, "call backward() outside", at)
-            grad = grad.grad
+        if isinstance(grad, Maybe) and self.grad is None:
+            self.grad, self._grad_present = copy_of(grad.grad), grad.present
+            return
+        grad = grad_of(grad)
         if self.grad is None:
             self.grad = copy_of(grad)
         else:

@@ -120,9 +120,11 @@ from stillframe.runtime.tensor import Tensor
 from stillframe.tracer.cache import enable_to_static, translation_cache
 from stillframe.tracer.markers import capture_control_flow, not_to_static
 from stillframe.tracer.reports import GraphBreakError, InternalFaultWarning, TranslationLimitWarning
+from stillframe.tracer.specs import InputSpec
 
 __all__ = [
     "GraphBreakError",
+    "InputSpec",
     "InternalFaultWarning",
     "Tensor",
     "TranslationLimitWarning",

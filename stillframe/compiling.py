@@ -2,9 +2,9 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar, overload
+from typing import Any, TypeAlias, TypeVar, overload
 
 from stillframe.ir import printer
 from stillframe.ir.graph import Graph
@@ -14,35 +14,57 @@ from stillframe.tracer import markers
 from stillframe.tracer.cache import compiled, translation_cache
 from stillframe.tracer.reports import GraphBreak
 from stillframe.tracer.sites import Options
+from stillframe.tracer.specs import Declaration, InputSpec
 
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])
 
 
+_Specs: TypeAlias = Sequence[InputSpec | None] | None
+
+
 @overload
 def to_static(
-    function: _Callable, backend: str | None = None, full_graph: bool = False
+    function: _Callable,
+    backend: str | None = None,
+    full_graph: bool = False,
+    input_spec: _Specs = None,
 ) -> _Callable: ...
 
 
 @overload
 def to_static(
-    function: None = None, backend: str | None = None, full_graph: bool = False
+    function: None = None,
+    backend: str | None = None,
+    full_graph: bool = False,
+    input_spec: _Specs = None,
 ) -> Callable[[_Callable], _Callable]: ...
 
 
-def to_static(function: Any = None, backend: str | None = None, full_graph: bool = False) -> Any:
+def to_static(
+    function: Any = None,
+    backend: str | None = None,
+    full_graph: bool = False,
+    input_spec: _Specs = None,
+) -> Any:
     """A function, method or Layer that does what `function` does, as compiled code.
 
     `backend` is "native" (the default) or "array", which runs the graph op by op. With
     `full_graph`, anything that would run in Python raises `GraphBreakError` instead.
+    `input_spec` declares the arguments, in order; a call that contradicts it is an error.
     """
     options = Options("native" if backend is None else backend, bool(full_graph))
     if options.backend not in backends.BACKENDS:
         raise ValueError(f'unknown backend {backend!r}: use "native" or "array"')
+    again = functools.partial(
+        to_static, backend=backend, full_graph=full_graph, input_spec=input_spec
+    )
     if function is None:
-        return functools.partial(to_static, backend=backend, full_graph=full_graph)
+        return again
     if isinstance(function, staticmethod | classmethod):
-        return type(function)(to_static(function.__func__, backend, full_graph))
+        return type(function)(again(function.__func__))
+    if input_spec is not None:
+        described = type(function).forward if isinstance(function, Layer) else function
+        options = options._replace(declared=Declaration.of(described, input_spec))
     if isinstance(function, Layer):
         return _compiled_layer(getattr(type(function), "_uncompiled", function), options)
     return compiled(_uncompiled(function), options)

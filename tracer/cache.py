@@ -94,6 +94,8 @@ def compiled(function: Callable[..., Any], options: Options, owner: object = Non
         _Eager,
     )  # the cache that was active last time, and the site there
 
+    declared = options.declared
+
     def rebind() -> Any:
         nonlocal bound
         cache = _active
@@ -106,6 +108,8 @@ def compiled(function: Callable[..., Any], options: Options, owner: object = Non
 
     def run_compiled(*args: Any, **kwargs: Any) -> Any:
         cache, site = bound
+        if declared is not None:
+            declared.check(args, kwargs)
         if cache is not _active:
             site = rebind()
         if site.rest:

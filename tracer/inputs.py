@@ -49,7 +49,7 @@ class Inputs(Recording):
                 self.script.require(check, f"{ref.label} has a layout or dtype that is not traced")
             return None
         data = self.script.read(f"{ref.expr}._data", ref.label) if is_tensor else ref.expr
-        node = self._parameter(real._data if is_tensor else real, data, ref.label, is_tensor)
+        node = self._parameter(real._data if is_tensor else real, data, ref, is_tensor)
         array: Any = object.__new__(kind if is_tensor else PlainArray)
         Array.__init__(array, node)
         array._storage.is_input, array._storage.strides = True, node.attrs["strides"]
@@ -58,8 +58,8 @@ class Inputs(Recording):
             self._mirror_tape(array, ref)
         return array  # type: ignore[no-any-return]
 
-    def _parameter(self, real: Any, data: str, label: str, any_device: bool) -> Node:
-        script, device = self.script, devices.device_of(real)
+    def _parameter(self, real: Any, data: str, ref: Ref, any_device: bool) -> Node:
+        script, device, label = self.script, devices.device_of(real), ref.label
         if not _is_traceable(real):
             raise unsupported(f"{label}, whose elements are not aligned,")
         if any_device:
@@ -72,7 +72,8 @@ class Inputs(Recording):
         dtype = script.constant(real.dtype)
         same_dtype = f"{data}.dtype is {dtype} or {data}.dtype == {dtype}"
         script.require(same_dtype, f"{label}.dtype == {real.dtype}")
-        shape = self._sizes(real.shape, f"{data}.shape", f"{label}.shape", unit=1)
+        free = self.world.history.declared.get(id(ref.value), ())
+        shape = self._sizes(real.shape, f"{data}.shape", f"{label}.shape", 1, free)
         strides = None
         if real.flags.c_contiguous:
             script.require(f"{data}.flags.c_contiguous", f"{label} is row-major")
@@ -82,13 +83,21 @@ class Inputs(Recording):
             )
         return Node(parameter, type=ArrayType(real.dtype, shape), strides=strides)
 
-    def _sizes(self, actual: Sequence[int], expression: str, label: str, unit: int) -> Shape:
+    def _sizes(
+        self,
+        actual: Sequence[int],
+        expression: str,
+        label: str,
+        unit: int,
+        free: Sequence[int] = (),
+    ) -> Shape:
         """A shape, or strides in units of `unit` bytes. Those seen to change become symbols."""
         script, sizes = self.script, list[Size]()
         for axis, raw in enumerate(actual):
             size = raw // unit
-            if self.world.history.varies(f"{label}[{axis}] of {len(actual)}", size) and size > 1:
-                if size not in self._extents:
+            varies = self.world.history.varies(f"{label}[{axis}] of {len(actual)}", size)
+            if (varies or axis in free) and size > 1:
+                if size not in self._extents or axis in free:
                     text = f"{expression}[{axis}]" + (f" // {unit}" if unit > 1 else "")
                     name = script.read(text, f"{label}[{axis}]", prefix="s")
                     script.require(f"{name} > 1", f"{label}[{axis}] > 1")

@@ -36,7 +36,7 @@ _BY_IDENTITY: dict[int, tuple[Any, Callable[..., Any]]] = {}
 _REFINEMENTS: dict[int, tuple[Callable[..., Any], inspect.Signature]] = {}
 _BY_TYPE: dict[type, Callable[..., Any]] = {}
 
-_COPYABLE = type(iter([])), type(iter(())), Remade
+_COPYABLE: tuple[type, ...] = type(iter([])), type(iter(())), Remade
 
 _Handler = TypeVar("_Handler", bound=Callable[..., Any])
 
@@ -105,6 +105,11 @@ class Tracer(World):
 
     def array_input(self, ref: Ref) -> Array | None:
         return self.inputs.array(ref)
+
+    def discard(self) -> None:
+        """Let go of the caller's objects now, rather than when the collector finds our cycles."""
+        vars(self.inputs).clear()
+        vars(self).clear()
 
     def computes_with(self, array: Array) -> bool:
         """Whether a Python number that is made from this array stays in the graph."""

@@ -88,6 +88,8 @@ class Outputs:
         for tensor in (*changed, *(tensor for tensor in made if tensor._grad is not None)):
             if tensor._grad is not UNREAD:
                 grad = "None" if tensor._grad is None else self.name(tensor._grad)
+                if tensor._grad_present is not None:
+                    grad += f" if {self._output(tensor._grad_present._value())} else None"
                 self.after.append(f"{self.name(tensor)}._grad = {grad}")
         return self._graph()
 
@@ -157,14 +159,10 @@ class Outputs:
         return name
 
     def _scalar(self, scalar: PlainScalar) -> str:
-        value = self._output(scalar._value()) + (".item()" if is_python(scalar) else "[()]")
-        if not isinstance(scalar, Either):
-            return value
-        weak, is_weak = (
-            self.constant(scalar.weak_kind.python),
-            self._output(scalar.is_weak._value()),
-        )
-        return f"{weak}({value}) if {is_weak} else {value}"
+        if isinstance(scalar, Either):
+            is_weak = self._output(scalar.is_weak._value())
+            return f"{self._scalar(scalar.weak)} if {is_weak} else {self._scalar(scalar.strong)}"
+        return self._output(scalar._value()) + (".item()" if is_python(scalar) else "[()]")
 
     def _define_fresh(self, array: Any, name: str) -> None:
         data = self._output(array._value())

@@ -15,6 +15,7 @@ from stillframe.runtime import devices
 from stillframe.runtime.array import Array
 from stillframe.tracer.code.frames import Position, handled_error
 from stillframe.tracer.code.resume import Finisher, caller, while_handling
+from stillframe.tracer.pacing import Pacing
 from stillframe.tracer.reports import (
     GraphBreak,
     GraphBreakError,
@@ -25,6 +26,7 @@ from stillframe.tracer.reports import (
     locate,
 )
 from stillframe.tracer.script import Script
+from stillframe.tracer.specs import Declaration
 from stillframe.tracer.translator import Jump, Translation, Translator
 from stillframe.tracer.world import History
 
@@ -38,6 +40,7 @@ _translating = threading.RLock()
 class Options(NamedTuple):
     backend: str
     full_graph: bool
+    declared: Declaration | None = None
 
 
 class Records:
@@ -60,6 +63,7 @@ class Compilation:
         self.records, self.options, self.where, self.home = records, options, where, home
         self.entry = Site(self, (), raising=False)
         self.has_warned = self.has_arrays = False
+        self.pacing = Pacing()
         self._last_rest = 1
         self._pauses: dict[Any, Pause] = {}
         self._reported: set[GraphBreak] = set()
@@ -74,6 +78,14 @@ class Compilation:
         """Without arrays, guards and breaks only cost time. Look again, ever more rarely."""
         if not (self.has_arrays or self.entry.rest or self.options.full_graph):
             self.entry.rest = self._last_rest = self._last_rest * 8
+
+    def leave_slow_loops(self, where: Location) -> None:
+        reason = "this loop breaks on every pass, with too little to compile in between"
+        consequence = "The function still works, but the rest of it runs in Python."
+        self.report(GraphBreak(*where, "slow-loop", reason, "", consequence))
+        for site in (pause.returned for pause in list(self._pauses.values())):
+            if self.pacing.is_slow(site.positions):
+                site.run = site.in_python
 
     def report(self, record: GraphBreak) -> None:
         if self.options.full_graph:
@@ -123,7 +135,7 @@ class Site:
         self._is_full = False
 
     def _miss(self, *values: Any) -> Any:
-        if not self._is_full:
+        if not self._is_full and not self.owner.pacing.is_slow(self.positions):
             with _translating:
                 run = self._find_or_translate(values)
             if run is not None:
@@ -156,6 +168,8 @@ class Site:
             counted.insert(0, f"{script.constant(owner.rest_if_pointless)}()")
         self.run = script.finish(self.where[2], counted, otherwise=self.run)
         self.scripts.append(script)
+        if translation.end and owner.pacing.add(self.positions, translation.end, translation.graph):
+            owner.leave_slow_loops(self.where)
         if script.first_failure(values) is not None:  # something it read changes by itself
             return None
         records.hit_count -= 1
@@ -166,11 +180,13 @@ class Site:
         translator = Translator(
             self, values, script, owner.options.backend, owner.home, owner.report
         )
+        if owner.options.declared and not self.positions:
+            self.history.declared = owner.options.declared.free_axes(*values[1:])
         try:
             translation = translator.translate(
                 None if self.positions else owner.records.forced_break
             )
-            owner.has_arrays |= translator.t.inputs.device is not None or _holds_array(values)
+            owner.has_arrays |= translator.has_arrays or _holds_array(values)
             return translation
         except Exception as error:
             details = "".join(traceback.format_exception(error))

@@ -57,6 +57,7 @@ class Translation:
     body: list[str] | None  # None where Python must run the code
     graph: Graph | None = None
     graph_break: GraphBreak | None = None
+    end: tuple[Position, ...] = ()  # where it pauses
 
 
 @dataclass
@@ -67,6 +68,7 @@ class Translator:
     backend: str
     home: str
     on_break: Callable[[GraphBreak], None]
+    has_arrays: bool = False
 
     def translate(self, stop: int | None = None) -> Translation:
         cause: GraphBreak | None = None
@@ -93,6 +95,9 @@ class Translator:
                         None, None, None if cause.kind == "error" else _in_python(cause)
                     )
                 stop = step
+            finally:
+                self.has_arrays |= t.inputs.device is not None
+                t.discard()
 
     def _record(self, problem: Untraceable) -> GraphBreak:
         where = locate(problem.frames or self.t.frames, self.start.where)
@@ -100,6 +105,7 @@ class Translator:
 
     def _attempt(self, t: Tracer, cause: GraphBreak | None) -> Translation:
         recording.set(t.inputs)
+        self.end: tuple[Position, ...] = ()
         mode = grad_mode.get()
         try:
             ending = self._trace(t)
@@ -126,7 +132,9 @@ class Translator:
         running = self._run_graph(graph, outputs) if graph.roots else []
         body = [*running, *outputs.after, *rebuild.lines, *effects, *rebuild.after_effects, *last]
         unconfirmed = cause is not None and cause.kind == "error"
-        return Translation(body, graph if graph.roots else None, None if unconfirmed else cause)
+        return Translation(
+            body, graph if graph.roots else None, None if unconfirmed else cause, self.end
+        )
 
     def _trace(self, t: Tracer) -> Callable[[Rebuilder], list[str]]:
         positions = self.start.positions
@@ -168,7 +176,8 @@ class Translator:
         else:  # Stop short of it. The next translation starts here, and leaves it to Python.
             request, frame.pc = Request(operations.nothing, (), {}), frame.pc - 1
         paused = [each.pause(lambda value: _has_lifetime(t, value)) for each in t.frames]
-        point = self.start.pause_at(tuple(position for position, _ in paused))
+        self.end = tuple(position for position, _ in paused)
+        point = self.start.pause_at(self.end)
         constant = self.script.constant
 
         def ending(rebuild: Rebuilder) -> list[str]:

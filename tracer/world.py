@@ -38,6 +38,7 @@ class History:
     def __init__(self) -> None:
         self._first: dict[str, Any] = {}
         self._changed: set[str] = set()
+        self.declared: dict[int, list[int]] = {}  # the free axes of this call's arguments, by id
 
     def varies(self, label: str, value: Any) -> bool:
         first = self._first.setdefault(label, value)

@@ -54,6 +54,8 @@ def _is_float(x: Element) -> bool:
     return bool(x.dtype.kind == "f")
 
 
+ANY_KIND = "biufc"
+
 # Conversion and choice
 
 
@@ -69,6 +71,7 @@ cast = Elementwise(
     array=lambda xp, x, dtype: x.astype(dtype, order="C"),
     scalar=lambda k, x, dtype: k.cast(x, dtype),
     grads=(lambda g: g,),
+    kinds=ANY_KIND,
 )
 
 
@@ -84,27 +87,48 @@ where: Elementwise = Elementwise(
     array=lambda xp, condition, x, y: xp.where(condition, x, y),
     scalar=lambda k, condition, x, y: k.where(condition, x, y),
     grads=(None, lambda g, x: where(x, g, 0), lambda g, x: where(x, 0, g)),
+    kinds=ANY_KIND,
+)
+
+compose = Elementwise(
+    name="compose",
+    infer=lambda x, y: ArrayType(np.result_type(x.dtype, 1j), broadcast_shapes(x.shape, y.shape)),
+    array=lambda xp, x, y: (
+        xp.stack(xp.broadcast_arrays(x, y), -1).view(np.result_type(x, 1j))[..., 0].copy()
+    ),
+    scalar=lambda k, real, imag: k.complex(real, imag),
 )
 
 # Arithmetic
 
-add = _declare(
+_arithmetic = functools.partial(_declare, kinds=ANY_KIND)
+
+
+def _absolute(k: Emitter, x: Element) -> Element:
+    if x.dtype.kind != "c":
+        return k.call("fabs", x) if _is_float(x) else k.where(x < 0, -x, x)
+    # As NumPy does it, so that no square overflows.
+    a, b = k.call("fabs", x.real), k.call("fabs", x.imag)
+    infinite = (a == math.inf) | (b == math.inf)
+    large, small = k.where(a < b, b, a), k.where(infinite, 0, k.where(a < b, a, b))
+    ratio = small / k.where(large == 0, 1, large)
+    return k.where(infinite, math.inf, large * k.call("sqrt", 1 + ratio * ratio))
+
+
+add = _arithmetic(
     np.add, lambda k, x, y: x | y if x.dtype == BOOL else x + y, lambda g: g, lambda g: g
 )
-subtract = _declare(np.subtract, lambda k, x, y: x - y, lambda g: g, lambda g: -g)
-multiply = _declare(np.multiply, lambda k, x, y: x * y, lambda g, y: g * y, lambda g, x: g * x)
-divide = _declare(
+subtract = _arithmetic(np.subtract, lambda k, x, y: x - y, lambda g: g, lambda g: -g)
+multiply = _arithmetic(np.multiply, lambda k, x, y: x * y, lambda g, y: g * y, lambda g, x: g * x)
+divide = _arithmetic(
     np.divide, lambda k, x, y: x / y, lambda g, y: g / y, lambda g, x, y: -g * (x / y / y)
 )
-negative = _declare(np.negative, lambda k, x: -x, lambda g: -g)
-positive = _declare(np.positive, lambda k, x: x, lambda g: g)
-square = _declare(np.square, lambda k, x: x * x, lambda g, x: g * 2 * x)
+negative = _arithmetic(np.negative, lambda k, x: -x, lambda g: -g)
+positive = _arithmetic(np.positive, lambda k, x: x, lambda g: g)
+square = _arithmetic(np.square, lambda k, x: x * x, lambda g, x: g * 2 * x)
+absolute = _arithmetic(np.absolute, _absolute, lambda g, x: g * sign(x))
+conjugate = _declare(np.conjugate, lambda k, x: k.complex(x.real, -x.imag), lambda g: g, kinds="c")
 reciprocal = _declare(np.reciprocal, lambda k, x: 1 / x, lambda g, out: -g * out * out, kinds="f")
-absolute = _declare(
-    np.absolute,
-    lambda k, x: k.call("fabs", x) if _is_float(x) else k.where(x < 0, -x, x),
-    lambda g, x: g * sign(x),
-)
 sign: Elementwise = _declare(
     np.sign,
     lambda k, x: k.where(x != x, x, k.cast(x > 0, x.dtype) - k.cast(x < 0, x.dtype)),
@@ -140,19 +164,34 @@ def _floor_divmod(k: Emitter, x: Element, y: Element) -> tuple[Element, Element]
     return k.where(y == 0, y, quotient), rest
 
 
+def _remainder(k: Emitter, x: Element, y: Element) -> Element:
+    if not _is_float(x):
+        return _floor_divmod(k, x, y)[1]
+    rest = k.call("fmod", x, y)
+    shifted = rest + k.where((rest != 0) & ((rest < 0) != (y < 0)), y, 0)
+    return k.where(rest == 0, k.call("copysign", rest, y), shifted)
+
+
 def _floor_divide(k: Emitter, x: Element, y: Element) -> Element:
+    if _is_float(x):
+        divisor = k.where(y == 0, 1, y)
+        rest = k.call("fmod", k.where(y == 0, 0, x), divisor)
+        overshot = (rest != 0) & ((rest < 0) != (y < 0))
+        rough = (x - rest) / y - k.cast(overshot, x.dtype)
+        # That is an integer but for rounding. A zero takes the sign of the true quotient.
+        return k.where(rough == 0, k.call("copysign", rough, x / y), k.call("rint", rough))
     if x.dtype.kind == "i":
         k.warn("over", (x == np.iinfo(x.dtype).min) & (y == -1))
     return _floor_divmod(k, x, y)[0]
 
 
-floor_divide = _declare(np.floor_divide, _floor_divide, None, None, kinds="iu")
+floor_divide = _declare(np.floor_divide, _floor_divide, None, None, kinds="iuf")
 remainder = _declare(
     np.remainder,
-    lambda k, x, y: _floor_divmod(k, x, y)[1],
+    _remainder,
     lambda g: g,
     lambda g, x, y: -g * (x // y),
-    kinds="iu",
+    kinds="iuf",
 )
 
 
@@ -212,7 +251,20 @@ checked_power = Elementwise(
     name="checked_power", infer=power.infer, array=power.array, may_fail=True
 )
 sqrt = _math(np.sqrt, "sqrt", lambda g, out: g / (2 * out))
-exp = _math(np.exp, "exp", lambda g, out: g * out)
+
+
+def _exp(k: Emitter, x: Element) -> Element:
+    if _is_float(x):
+        return k.call("exp", x)
+    wild = ~(k.call("fabs", x.imag) < math.inf)
+    angle = k.where(wild & (x.real == -math.inf), 0, x.imag)
+    root = k.call("exp", x.real * 0.5)  # the whole factor may overflow where the result does not
+    factor = k.where(angle == 0, 1, root)
+    real = k.where(wild & (x.real == math.inf), math.inf, k.call("cos", angle) * root * root)
+    return k.complex(real, k.call("sin", angle) * factor * factor)
+
+
+exp = _declare(np.exp, _exp, lambda g, out: g * out, kinds="fc", function="exp")
 exp2 = _math(np.exp2, "exp2", lambda g, out: g * out * math.log(2))
 expm1 = _math(np.expm1, "expm1", lambda g, out: g * (out + 1))
 log: Elementwise = _math(np.log, "log", lambda g, x: g / x)
@@ -240,15 +292,22 @@ copysign = _math(np.copysign, "copysign", lambda g, out, x: g * sign(x) * sign(o
 
 # Comparisons and logic
 
+
+def _is_finite(k: Emitter, x: Element) -> Element:
+    if _is_float(x):
+        return k.call("fabs", x) < math.inf
+    return _is_finite(k, x.real) & _is_finite(k, x.imag)
+
+
 less = _declare(np.less, lambda k, x, y: x < y)
 less_equal = _declare(np.less_equal, lambda k, x, y: x <= y)
 greater = _declare(np.greater, lambda k, x, y: x > y)
 greater_equal = _declare(np.greater_equal, lambda k, x, y: x >= y)
-equal = _declare(np.equal, lambda k, x, y: x == y)
-not_equal = _declare(np.not_equal, lambda k, x, y: x != y)
-isnan = _declare(np.isnan, lambda k, x: x != x)
+equal = _arithmetic(np.equal, lambda k, x, y: x == y)
+not_equal = _arithmetic(np.not_equal, lambda k, x, y: x != y)
+isnan = _arithmetic(np.isnan, lambda k, x: x != x)
 isinf = _declare(np.isinf, lambda k, x: k.call("fabs", x) == math.inf, kinds="f")
-isfinite = _declare(np.isfinite, lambda k, x: k.call("fabs", x) < math.inf, kinds="f")
+isfinite = _declare(np.isfinite, _is_finite, kinds="fc")
 signbit = _declare(np.signbit, lambda k, x: k.call("copysign", k.const(1, x.dtype), x) < 0)
 logical_and = _declare(np.logical_and, lambda k, x, y: (x != 0) & (y != 0))
 logical_or = _declare(np.logical_or, lambda k, x, y: (x != 0) | (y != 0))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from stillframe.ir.op import Op
+from stillframe.ir.types import ArrayType
 
 
 class Operand(NamedTuple):
@@ -37,9 +38,17 @@ class Arguments:
         return f"({', '.join((*map(repr, self.args), *named))})"
 
 
+def _call(xp: Any, *arrays: Any, function: str, arguments: Arguments, type: Any) -> Any:
+    value = arguments.call(xp, function, arrays)
+    pairs = [(value, type)] if isinstance(type, ArrayType) else zip(value, type, strict=True)
+    if any((each.dtype, each.shape) != expected for each, expected in pairs):
+        raise ValueError(f"{function} did not give {type}")
+    return value
+
+
 library = Op(
     name="library",
     infer=lambda *types, function, arguments, type: type,
-    array=lambda xp, *arrays, function, arguments, type: arguments.call(xp, function, arrays),
+    array=_call,
     may_fail=True,
 )

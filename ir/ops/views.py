@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from stillframe.ir.op import Op, Value, View
+import numpy as np
+
+from stillframe.ir.op import Component, Op, Value, View
 from stillframe.ir.ops.sources import scalar
 from stillframe.ir.sizes import Shape, Size, equal, product
 from stillframe.ir.types import ArrayType, check_broadcasts_to, restride, same_shape
@@ -66,7 +68,7 @@ def follow_strides(
 ) -> tuple[Shape, Shape, Size] | None:
     """The shape, strides and offset of a view of strided memory; None if it takes a copy."""
     for op, to in path:
-        new_shape = op.infer(ArrayType(None, shape), to).shape  # type: ignore[arg-type]
+        new_shape = op.infer(ArrayType(np.dtype(complex), shape), to).shape
         if op is reshape:
             new_strides = restride(shape, strides, new_shape)
             if new_strides is None:
@@ -173,6 +175,17 @@ reshape: View = View(
     array=lambda xp, x, to: x.reshape(to),
     index=_reshape_index,
     grads=(lambda g, shape: reshape(g, to=shape),),
+)
+
+
+# `to` is "real" or "imag".
+part = Component(
+    name="part",
+    infer=lambda x, to: ArrayType(np.finfo(x.dtype).dtype, x.shape),
+    array=lambda xp, x, to: getattr(x, to),
+    index=lambda index, shape, to: tuple(index),
+    scalar=lambda k, x, to: getattr(x, to),
+    kinds="c",
 )
 
 

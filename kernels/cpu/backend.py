@@ -3,16 +3,20 @@
 import ctypes
 
 from stillframe.ir.graph import Graph, Node
-from stillframe.ir.op import Elementwise
+from stillframe.ir.op import Elementwise, Reduction
+from stillframe.ir.ops.elementwise import cast
 from stillframe.ir.ops.library import library
+from stillframe.ir.ops.reductions import matmul
 from stillframe.ir.sizes import example, product
 from stillframe.kernels.cpu import mathlib, support, target
 from stillframe.kernels.cpu.builder import FLOATS, Module
 from stillframe.kernels.cpu.entry import Entry
+from stillframe.kernels.cpu.pairs import PART_OF
 from stillframe.kernels.executable import Executable
 from stillframe.kernels.scheduling import schedule
 
 _METH_FASTCALL = 0x80
+_FEW_PRODUCTS = 20_000
 _FEW = 128  # elements, on which the C library beats a call into NumPy's vector loops
 
 
@@ -52,8 +56,15 @@ def _renders(node: Node) -> bool:
     if op is library:
         return False
     dtypes = [each.dtype for each in (node, *node.inputs)]
-    if not all(dtype.kind in "biu" or dtype in FLOATS for dtype in dtypes):
+    if not all(dtype.kind in "biu" or dtype in FLOATS or dtype in PART_OF for dtype in dtypes):
         return False
+    if dtypes[-1] in PART_OF:
+        if op is matmul:  # which has no tile for these
+            return example(product(node.shape) * node.inputs[0].shape[-1]) <= _FEW_PRODUCTS
+        if op is cast:  # NumPy warns when it drops an imaginary part
+            return node.dtype.kind in "bc"
+    if isinstance(op, Reduction):
+        return node.dtype.kind in op.combine.kinds
     if not isinstance(op, Elementwise):
         return True
     if (

@@ -7,11 +7,13 @@ import itertools
 import struct
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
 from stillframe.ir.types import BOOL, INDEX, DType
+from stillframe.kernels.cpu import pairs
+from stillframe.kernels.cpu.pairs import PART_OF, Pair, PairVariable
 from stillframe.kernels.cpu.target import Target
 
 POINTER: DType = np.dtype(object)
@@ -186,6 +188,9 @@ class Function:
         return self.literal(np.array(value).astype(dtype).tobytes(), dtype)
 
     def literal(self, data: bytes, dtype: DType) -> Value:
+        if dtype in PART_OF:
+            parts = np.frombuffer(data, PART_OF[dtype])
+            return cast(Value, Pair(*(self.literal(x.tobytes(), x.dtype) for x in parts)))
         if dtype in FLOATS:  # LLVM spells either float as the bits of a double
             number = float(np.frombuffer(data, dtype)[0])
             return Value(self, f"0x{struct.pack('>d', number).hex()}", dtype)
@@ -201,6 +206,8 @@ class Function:
         return [self.splat(self.operand(each, dtype), lanes) for each in operands]
 
     def splat(self, x: Value, lanes: int) -> Value:
+        if isinstance(x, Pair):
+            return Pair.each(lambda part: self.splat(part, lanes), x)
         if x.lanes == lanes:
             return x
         if not x.name.startswith("%"):
@@ -216,18 +223,28 @@ class Function:
         return Value(self, f"<{items}>", dtype, lanes)
 
     def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
+        if isinstance(a, Pair):
+            return Pair.each(lambda x, y: self.shuffle(x, y, picks), a, b)
         order = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
         return self.value(f"shufflevector {a}, {b}, {order}", a.dtype, len(picks))
 
     def lane(self, x: Value, index: Operand) -> Value:
+        if isinstance(x, Pair):
+            return Pair.each(lambda part: self.lane(part, index), x)
         return (
             x if x.lanes == 1 else self.value(f"extractelement {x}, {self.operand(index)}", x.dtype)
         )
 
     def where(self, condition: Value, x: Operand, y: Operand) -> Value:
+        if isinstance(x, Pair):
+            return Pair.each(lambda a, b: self.where(condition, a, b), x, y)
         a, b = self.unify(x, y)
         a, b = (self.splat(each, max(a.lanes, condition.lanes)) for each in (a, b))
-        return self.value(f"select {condition}, {a}, {b}", a.dtype, a.lanes)
+        chosen = self.value(f"select {condition}, {a}, {b}", a.dtype, a.lanes)
+        if a.dtype in FLOATS and not (a.name.startswith("%") and b.name.startswith("%")):
+            # Or LLVM turns x / where(y == 0, 1, y) into where(y == 0, x, x / y), which can warn.
+            return self.intrinsic("arithmetic.fence", chosen)
+        return chosen
 
     def smaller(self, a: Operand, b: Operand) -> Value:
         x, y = self.unify(a, b)
@@ -274,6 +291,9 @@ class Function:
             return self.value(f"alloca {kind}, i64 {count}, align {align}", POINTER)
 
     def variable(self, initial: Value, lanes: int | None = None) -> Variable:
+        if isinstance(initial, Pair):
+            real, imag = (self.variable(part, lanes) for part in (initial.real, initial.imag))
+            return cast(Variable, PairVariable(real, imag, initial.dtype))
         lanes = lanes or initial.lanes
         variable = Variable(self.reserve(initial.dtype, 1, lanes), initial.dtype, lanes)
         variable.set(initial)
@@ -282,7 +302,9 @@ class Function:
     def offset(self, pointer: Value, index: Operand, dtype: DType) -> Value:
         index = self.operand(index)
         element = f"[{dtype.itemsize} x i8]"
-        return self.value(f"getelementptr {element}, {pointer}, {index}", POINTER, index.lanes)
+        return self.value(
+            f"getelementptr {element}, {pointer}, {index}", POINTER, max(index.lanes, pointer.lanes)
+        )
 
     def load(
         self,
@@ -293,6 +315,8 @@ class Function:
         otherwise: Value | None = None,
     ) -> Value:
         """Consecutive elements, or one from each of a vector of pointers."""
+        if dtype in PART_OF:
+            return cast(Value, pairs.load(self, pointer, dtype, lanes, mask, otherwise))
         stored = BYTE if dtype == BOOL else dtype
         if mask is None and pointer.lanes == 1:
             x = self.value(f"load {llvm_type(stored, lanes)}, {pointer}, align 1", stored, lanes)
@@ -306,6 +330,9 @@ class Function:
         return x != 0 if dtype == BOOL else x
 
     def store(self, x: Value, pointer: Value, mask: Value | None = None) -> None:
+        if isinstance(x, Pair):
+            pairs.store(self, x, pointer, mask)
+            return
         x = self._storable(x)
         if mask is None and pointer.lanes == 1:
             self.emit(f"store {x}, {pointer}, align 1")

@@ -3,20 +3,17 @@
 import ctypes
 import struct
 import sys
-import warnings
 from typing import Any
 
 import numpy as np
 
 from stillframe.ir.sizes import leaves_in, substitute
 from stillframe.kernels.cpu.target import FAULT_BITS
-from stillframe.kernels.executable import GraphFailed, bound_attrs
+from stillframe.kernels.executable import GraphFailed, bound_attrs, warn_of
 from stillframe.kernels.loops import Call
 
 # The whole address space as one buffer (address 0 cannot start one), to make arrays on.
 _MEMORY = memoryview((ctypes.c_char * (sys.maxsize // 2)).from_address(1))
-
-_MESSAGES = {"divide": "divide by zero", "over": "overflow", "invalid": "invalid value"}
 
 
 class LibraryCall:
@@ -55,24 +52,10 @@ class LibraryCall:
             for result, value in zip(
                 results, values if isinstance(values, tuple | list) else [values]
             ):
-                if value.shape != result.shape:
-                    raise ValueError(f"{node} gave shape {value.shape}")
                 np.copyto(result, value, casting="no")
         except Exception as error:
             raise GraphFailed from error
 
 
 def report_faults(repeatable: bool, bits: int) -> None:
-    """Warn as NumPy would have, once for each kind, from the line that called the function."""
-    modes: Any = np.geterr()
-    level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("stillframe."):
-        level, frame = level + 1, frame.f_back
-    try:
-        for kind, message in _MESSAGES.items():
-            if bits & FAULT_BITS[kind] and modes[kind] == "warn":
-                warnings.warn(f"{message} encountered in compiled code", RuntimeWarning, level)
-    except RuntimeWarning as error:
-        if repeatable:  # a filter made it an error, which should come from the user's own line
-            raise GraphFailed from error
-        raise
+    warn_of([kind for kind, bit in FAULT_BITS.items() if bits & bit], repeatable)

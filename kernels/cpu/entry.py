@@ -158,7 +158,8 @@ class Entry(Workspace):
             return None
         worthwhile = CHUNK_WORK / self.larger(self.size(kernel.work), 1)
         grain = self.larger(worthwhile, self.operand(self.size(kernel.count)) / most_chunks + 1)
-        return self.where(grain > 64, aligned(grain), grain)
+        grain = self.where(grain > 64, aligned(grain), grain)
+        return self.operand((grain + kernel.multiple - 1) & -kernel.multiple)
 
     def _launch(self, kernel: Kernel, grain: Value | None, **named: Value) -> None:
         values: dict[Any, Any] = {**named, "failed": self.failed, "grain": grain}

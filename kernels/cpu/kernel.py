@@ -12,6 +12,7 @@ from stillframe.ir.sizes import Size, Symbol, example, is_local
 from stillframe.ir.types import BOOL, INDEX, DType
 from stillframe.kernels.cpu import mathlib
 from stillframe.kernels.cpu.builder import FLOATS, INT, POINTER, Function, Module, Operand, Value
+from stillframe.kernels.cpu.pairs import PART_OF, Pair
 from stillframe.kernels.cpu.target import FAULT_BITS
 from stillframe.kernels.loops import Buffer
 
@@ -31,6 +32,7 @@ class Kernel(Function):
         super().__init__(module, None, POINTER, INDEX, INDEX)
         self.count, self.work = count, work
         self.arguments: dict[Argument, Value] = {}
+        self.multiple = 1  # of tasks, that a chunk should be
         total = count * work
         # A size that a caller passes may be of any magnitude next time.
         unknown = not isinstance(total, int) and not is_local(total)
@@ -84,6 +86,9 @@ class Emitter(NamedTuple):
     def where(self, condition: Value, x: Value, y: Value) -> Any:
         return self.code.where(condition, x, y)
 
+    def complex(self, real: Value, imag: Value) -> Any:
+        return Pair(real, imag)
+
     def call(self, function: str, *args: Value) -> Value:
         return mathlib.apply(self.code, function, *args)
 
@@ -101,6 +106,10 @@ class Emitter(NamedTuple):
             return x
         if dtype == BOOL:
             return x != 0
+        if dtype in PART_OF and isinstance(x, Pair):
+            return Pair.each(lambda part: self.cast(part, PART_OF[dtype]), x)
+        if dtype in PART_OF:
+            return Pair(self.cast(x, PART_OF[dtype]), self.const(0, PART_OF[dtype]))
         if dtype in FLOATS and x.dtype in FLOATS:
             return code.convert("fpext" if dtype.itemsize == 8 else "fptrunc", x, dtype)
         if dtype in FLOATS:

@@ -10,13 +10,15 @@ import numpy as np
 
 from stillframe.ir.op import Reduction
 from stillframe.ir.ops.reductions import reduce_sum
-from stillframe.ir.sizes import Size, product
+from stillframe.ir.sizes import Size, example, product
 from stillframe.ir.types import INDEX, DType
 from stillframe.kernels.cpu.builder import Function, Module, Value
 from stillframe.kernels.cpu.kernel import Emitter, Kernel
+from stillframe.kernels.cpu.pairs import PART_OF
 from stillframe.kernels.loops import Affine, Apply, Expr, Literal, Loop, Place, Position, Store
 
 PARTIALS = 64  # the most pieces that a reduction of a whole array is cut into
+_FEW_ROWS, _WIDE, _STRIP = 32, 128, 1024
 
 
 class _Axis(NamedTuple):
@@ -41,9 +43,8 @@ class Nest:
         self.accesses = [e.position for e in self.expressions if isinstance(e, Place | Position)]
         self.kept = self._collapse(a for a in range(len(loop.shape)) if a not in loop.axes)
         self.folded = self._collapse(loop.axes)
-        self.width = module.target.vector_bytes // max(
-            4, *(e.dtype.itemsize for e in self.expressions)
-        )
+        sizes = (PART_OF.get(e.dtype, e.dtype).itemsize for e in self.expressions)
+        self.width = module.target.vector_bytes // max(4, *sizes)
         outer, *inner = self.kept + self.folded or [_Axis(-1, 1)]
         cost = sum(map(_cost, self.expressions))
         self.kernel = Kernel(module, outer.extent, product(a.extent for a in inner) * cost)
@@ -98,6 +99,7 @@ class Nest:
         """Several registers at once hide latency, unless they would spill or go unused."""
         simple = all(at.strides[axis.number] in (0, 1) for at in self.accesses)
         simple &= not any(isinstance(e, Place) and e.indirect for e in self.expressions)
+        simple &= not any(e.dtype in PART_OF for e in self.expressions)
         count = self.width * (1 if not simple else 4 if len(self.expressions) < 12 else 2)
         if isinstance(axis.extent, int):
             count = min(count, 1 << max(axis.extent - 1, 0).bit_length())
@@ -111,19 +113,23 @@ class Nest:
             with self._loops(axes, index) as inner:
                 yield inner, _Lanes()
             return
-        code, axis = self.kernel, axes[-1]
-        count = self._lane_count(axis)
         with self._loops(axes[:-1], index) as outer:
-            start, stop = self._bounds(axis)
-            known = isinstance(stop, int)
-            whole = stop - ((stop - start) & count - 1)
-            if not known or whole:
-                with code.loop(start, whole, count) as i:
-                    yield {**outer, axis.number: i}, _Lanes(axis.number, count)
-            if not known or whole < stop:
-                with code.loop(whole, stop, count) as i:
-                    mask = code.first_lanes(stop - i, count)
-                    yield {**outer, axis.number: i}, _Lanes(axis.number, count, mask)
+            if axes[-1] is self.outer:
+                self.kernel.multiple = self._lane_count(self.outer)
+            yield from self._along(axes[-1], outer, *self._bounds(axes[-1]))
+
+    def _along(
+        self, axis: _Axis, outer: Mapping[int, Value], start: Any, stop: Any
+    ) -> Iterator[tuple[dict[int, Value], _Lanes]]:
+        code, count, known = self.kernel, self._lane_count(axis), isinstance(stop, int)
+        whole = stop - ((stop - start) & count - 1)
+        if not known or whole:
+            with code.loop(start, whole, count) as i:
+                yield {**outer, axis.number: i}, _Lanes(axis.number, count)
+        if not known or whole < stop:
+            with code.loop(whole, stop, count) as i:
+                mask = code.first_lanes(stop - i, count)
+                yield {**outer, axis.number: i}, _Lanes(axis.number, count, mask)
 
     def _map(self) -> None:
         for index, lanes in self._vectors(self.kept, {}):
@@ -147,17 +153,44 @@ class Nest:
 
     def _fold_across_vectors(self, fold: Reduction) -> None:
         code, ((place, value, _),) = self.kernel, self.loop.stores
+        start, rows = start_of(code, fold, place.dtype), product(a.extent for a in self.folded)
+        if self.kept and example(rows) > _FEW_ROWS and example(self.kept[-1].extent) > _WIDE:
+            self._fold_rows(fold, start)
+            return
         for outer, lanes in self._vectors(self.kept, {}):
-            total = code.variable(start_of(code, fold, place.dtype), lanes.width)
+            total = code.variable(start, lanes.width)
             with self._loops(self.folded, outer) as index:
                 term = self.k.cast(_Body(code, index, lanes).value(value), total.dtype)
                 total.set(combine(code, fold, total.get(), term))
             _Body(code, outer, lanes).store(place, self.k.cast(total.get(), place.dtype))
 
+    def _fold_rows(self, fold: Reduction, start: Value) -> None:
+        """Long rows are read in memory order, into a strip of totals that stays in cache."""
+        code, ((place, value, _),), axis = self.kernel, self.loop.stores, self.kept[-1]
+        count = self._lane_count(axis)
+        totals = code.reserve(start.dtype, _STRIP + count)
+        first, last = self._bounds(axis)
+        code.multiple = _WIDE if axis is self.outer else 1
+        with self._loops(self.kept[:-1], {}) as outer, code.loop(first, last, _STRIP) as left:
+            right = code.smaller(left + _STRIP, last)
+            with code.loop(0, right - left, count) as at:
+                code.store(code.splat(start, count), code.offset(totals, at, start.dtype))
+            with self._loops(self.folded, outer) as row:
+                for index, lanes in self._along(axis, row, left, right):
+                    total = code.offset(totals, index[axis.number] - left, start.dtype)
+                    term = self.k.cast(_Body(code, index, lanes).value(value), start.dtype)
+                    code.store(
+                        combine(code, fold, code.load(total, start.dtype, count), term), total
+                    )
+            for index, lanes in self._along(axis, outer, left, right):
+                total = code.offset(totals, index[axis.number] - left, start.dtype)
+                result = self.k.cast(code.load(total, start.dtype, count), place.dtype)
+                _Body(code, index, lanes).store(place, result)
+
 
 def start_of(code: Function, fold: Reduction, dtype: DType) -> Value:
     """A long float32 sum stays as accurate as NumPy's pairwise one by running in float64."""
-    wide = np.dtype(np.float64) if fold is reduce_sum and dtype.kind == "f" else dtype
+    wide = np.promote_types(dtype, float) if fold is reduce_sum and dtype.kind in "fc" else dtype
     return code.const(fold.start(dtype), wide)
 
 

@@ -37,7 +37,8 @@ class Workspace(Function):
         self._scratch: dict[int, Value] = {}
         self.failed = self.reserve(BYTE, 1)
         self.stop = self.label()  # where a call that fails goes on
-        for at, each in enumerate([*program.inputs, *program.symbols]):
+        parameters: list[Buffer | Symbol] = [*program.inputs, *program.symbols]
+        for at, each in enumerate(parameters):
             argument = self.load(self.offset(self.args[1], at, POINTER), POINTER)
             if isinstance(each, Symbol):
                 self.symbol(each).set(self.call("PyLong_AsLongLong", INDEX, argument))

@@ -126,13 +126,20 @@ def power(x: Any, y: Any, out: Any = None) -> Any:
             base = spare([x], out)[0]
             squared = call(np.square, base)
             return call(np.multiply, squared, base if y == 3 else squared, out=out)
+        if x.dtype.kind == "f" and y in (-2, -1.5, -0.5, 1.5) and x.ndim and x.itemsize > 2:
+            base = spare([x], out)[0]
+            if y != -2:  # pow() differs from sqrt() at -inf and -0.0
+                base = select(base == -np.inf, np.inf, base + 0)
+            root = base if y == -2 else call(np.sqrt, base)
+            if y == 1.5:
+                return call(np.multiply, base, root, out=out)
+            return power(call(np.reciprocal, root), {-2: 2, -1.5: 3, -0.5: 1}[y], out)
     return call(np.power, x, y, out=out)
 
 
 _POWERS: dict[float, np.ufunc] = {2: np.square, 0.5: np.sqrt, -1: np.reciprocal, 1: np.positive}
 
 
-@implements(np.where)
 def select(condition: Any, x: Any, y: Any, /) -> Any:
     like, (condition, *choices) = operands(condition, x, y)
     dtype = result_dtype(like, choices)

@@ -202,6 +202,11 @@ def flatnonzero(a: Any) -> Any:
     return a._new(trace.known[key])
 
 
+@implements(np.where)
+def _where(condition: Any, /, *choices: Any) -> Any:
+    return elementwise.select(condition, *choices) if choices else nonzero(condition)
+
+
 @implements(np.argwhere)
 def argwhere(a: Any) -> Any:
     return shapes.transpose(shapes.stack(nonzero(a)))

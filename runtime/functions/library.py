@@ -1,20 +1,21 @@
 """Pure NumPy functions that stay in a graph as calls into NumPy."""
 
+import contextlib
 import functools
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stillframe.ir.graph import Node, result
 from stillframe.ir.ops.library import Arguments, Operand, library
 from stillframe.ir.ops.views import inverse, permute
-from stillframe.ir.sizes import Symbolic, example
+from stillframe.ir.sizes import Shape, Size, Symbolic, example, substitute, symbols_in
 from stillframe.ir.types import ArrayType, same_shape
 from stillframe.runtime.array import Array
-from stillframe.runtime.functions.table import known_integer
+from stillframe.runtime.functions.table import as_shape, known_integer
 from stillframe.runtime.modes import grad_mode, open_recording
 from stillframe.runtime.promotion import FreeFloat, copy_of, leader
 
@@ -23,7 +24,7 @@ from stillframe.runtime.promotion import FreeFloat, copy_of, leader
 _NAMES = {
     0: "eye identity tri hanning hamming blackman fft.fftfreq fft.rfftfreq triu_indices"
     " tril_indices",
-    1: "sort argsort partition argpartition argmax argmin cumsum cumprod diff median ptp trace"
+    1: "sort argsort partition argpartition cumsum cumprod diff median ptp trace"
     " triu tril tile repeat pad count_nonzero nan_to_num angle sinc nansum nanprod nanmean nanvar"
     " nanstd nanmax nanmin nanmedian nancumsum nanargmax nanargmin unravel_index column_stack"
     " dstack vander diag delete"
@@ -90,11 +91,11 @@ def call(function: str, arity: int, /, *args: Any, **kwargs: Any) -> Any:
     arguments.floats = floats
     if _overwrites(function, args, kwargs):
         raise TypeError(f"np.{function} would overwrite its argument")
-    sample, returned = _probe(function, arguments, arrays)
+    sample, returned, shapes = _infer(function, arguments, arrays)
     several = isinstance(sample, tuple | list)
     samples = sample if several else [sample]
     check_constant(function, arrays, samples)
-    types = tuple(ArrayType(each.dtype, each.shape) for each in samples)
+    types = tuple(ArrayType(each.dtype, shape) for each, shape in zip(samples, shapes))
     values = (array._value() for array in arrays)
     attrs = {"function": function, "arguments": arguments, "type": types if several else types[0]}
     node = Node(library, *values, **attrs)
@@ -145,14 +146,56 @@ def check_constant(function: str, arrays: Iterable[Any], results: Iterable[Any])
         raise NotImplementedError(f"np.{function} has no gradient; detach() its arguments first")
 
 
-def _probe(function: str, arguments: Arguments, arrays: list[Any]) -> tuple[Any, dict[int, Any]]:
+class _Trial(NamedTuple):
+    sample: Any
+    returned: dict[int, Any]
+    shapes: list[Shape]
+
+
+def _infer(function: str, arguments: Arguments, arrays: list[Any]) -> _Trial:
+    """`_probe`, and the shape of each result.
+
+    Free sizes are tried at several values, and each extent must then be one of the operands' plus
+    a constant. That is a guess, which the call checks each time that it runs.
+    """
+    extents = [0, *dict.fromkeys(size for array in arrays for size in array.shape)]
+    symbols = sorted(set(symbols_in(tuple(extents))))
+
+    def trial(value_of: Callable[[Any], int]) -> _Trial:
+        sample, returned = _probe(function, arguments, arrays, value_of)
+        results = sample if isinstance(sample, tuple | list) else [sample]
+        return _Trial(sample, returned, [each.shape for each in results])
+
+    def values(shift: int) -> Callable[[Any], int]:
+        moved = {each: each.example + shift * (at + 1) for at, each in enumerate(symbols)}
+        return lambda size: substitute(size, moved)
+
+    def extent(*found: int) -> Size:
+        for size in extents:
+            offsets = {n - values(shift)(size) for n, shift in zip(found, shifts)}
+            if len(offsets) == 1:
+                return size + offsets.pop()
+        raise ValueError("the size of the result follows no simple rule")
+
+    shifts = (0, 1, 3)
+    if symbols:
+        with contextlib.suppress(ValueError, IndexError):
+            trials = [trial(values(shift)) for shift in shifts]
+            shapes = zip(*(each.shapes for each in trials))
+            return trials[0]._replace(shapes=[as_shape([*map(extent, *each)]) for each in shapes])
+    return trial(int)
+
+
+def _probe(
+    function: str, arguments: Arguments, arrays: list[Any], value_of: Callable[[Any], int]
+) -> tuple[Any, dict[int, Any]]:
     """The type rule: try the call on arrays that no function objects to.
 
     Also gives, by the id of a result, each argument that the call hands back as it is.
     """
 
     def stand_in(array: Any) -> Any:
-        shape = tuple(map(int, array.shape))
+        shape = tuple(map(value_of, array.shape))
         if len(shape) < 2:
             return np.ones(shape, array.dtype)
         order = _axis_order([example(stride) for stride in array._strides()])

@@ -10,10 +10,12 @@ import numpy as np
 from stillframe.ir.op import Reduction
 from stillframe.ir.ops import views
 from stillframe.ir.ops.reductions import reduce_max, reduce_min, reduce_prod, reduce_sum
-from stillframe.ir.sizes import Size, product
+from stillframe.ir.ops.sources import iota
+from stillframe.ir.sizes import Size, at_least, product
 from stillframe.ir.types import BOOL, INDEX, DType
+from stillframe.runtime import devices
 from stillframe.runtime.functions import library
-from stillframe.runtime.functions.elementwise import call
+from stillframe.runtime.functions.elementwise import call, select
 from stillframe.runtime.functions.table import as_axes, implements
 from stillframe.runtime.modes import Untraceable
 from stillframe.runtime.promotion import as_array, leader
@@ -91,6 +93,31 @@ def min_(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     return _reduce(reduce_min, a, axis, keepdims)
 
 
+def _first_extreme(op: Reduction, name: str, a: Any, axis: Any, keepdims: bool) -> Any:
+    a = as_array(a)
+    if not a._traced:
+        found = getattr(a._data, name)(axis, keepdims=keepdims)
+        return a._new(devices.namespace(a.device).asarray(found))
+    if a.dtype.kind == "c" or isinstance(axis, tuple):
+        return library.call(name, 1, a, axis, keepdims=keepdims)
+    a = a.detach() if hasattr(a, "requires_grad") else a._new(a._value())
+    axes = _axes(a, axis)
+    folded = tuple(size if at in axes else 1 for at, size in enumerate(a.shape))
+    order = views.reshape(iota.like(a, count=product(folded)), to=folded)
+    found = select((a == _reduce(op, a, axis, True)) | (a != a), order, product(folded))
+    return _reduce(reduce_min, found, axis, keepdims)
+
+
+@_reduction(np.argmax)
+def argmax(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return _first_extreme(reduce_max, "argmax", a, axis, keepdims)
+
+
+@_reduction(np.argmin)
+def argmin(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return _first_extreme(reduce_min, "argmin", a, axis, keepdims)
+
+
 @_reduction(np.any)
 def any_(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     return _reduce(reduce_sum, a, axis, keepdims, BOOL)
@@ -103,9 +130,9 @@ def all_(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 def _count(a: Any, axis: Any, ddof: Any = 0) -> Size:
     count: Size = product(a.shape[at] for at in _axes(a, axis)) - ddof
-    if count <= 0 and a._traced:
+    if a._traced and not at_least(count, 1):
         raise Untraceable("empty-mean", "NumPy warns about statistics of too few elements")
-    return max(count, 0)
+    return count if a._traced else max(count, 0)
 
 
 def _floating(a: Any, dtype: Any) -> Any:

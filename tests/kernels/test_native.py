@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import stillframe as sf
-from stillframe.kernels.lowering import schedule
+from stillframe.kernels.scheduling import schedule
 from tests.conformance.compare import same
 
 

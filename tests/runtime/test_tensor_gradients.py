@@ -56,6 +56,9 @@ def reductions(function):
 
 # By op: a function, and the shapes of its arguments.
 CASES = {
+    "accumulate": [
+        (lambda x, y: OPS["accumulate"](x, y) if sf.Tensor is type(x) else x + y, (2,), (2,))
+    ],
     "cast": [(lambda x: x.astype(np.longdouble).astype(np.float64), (3,))],
     "where": [(lambda x, y: np.where(MASK, x, y), (2, 1), (3,)), (assigned(MASK), (3, 2), ())],
     "sum": [*reductions(np.sum), *reductions(np.mean), *reductions(np.std)],

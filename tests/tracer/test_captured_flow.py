@@ -22,7 +22,7 @@ def case(function):
 def chain_of_tests(x, w):
     if x.sum() > 9:
         y = x * w
-    elif x[0] < 0 and not x[1] > 1 or x[2] == 0.25:
+    elif (x[0] < 0 and not x[1] > 1) or x[2] == 0.25:
         y = x - w * w
     else:
         y = np.exp(x) * w if w[0] > x[0] else w * 3
@@ -142,7 +142,7 @@ def writes_in_place(x, w):
 def keeps_the_best(x, w):
     best = x = x * w
     for _ in range(20):
-        x = np.cos(x * 3) * w
+        x = np.cos(x * 1.3) * w
         if x.sum() > best.sum():
             best = x
     return best + x

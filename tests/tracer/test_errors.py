@@ -169,3 +169,11 @@ def test_errstate_inside_covers_only_its_block(mode):
     before = np.geterr()
     assert_parity(function, ramp, whole=False)
     assert np.geterr() == before
+
+
+@pytest.mark.parametrize("size", [1, 3, 8, 37, 1000])
+def test_a_guarded_division_does_not_warn(size):
+    def ratio(x):
+        return x / np.where(x == 0, 1, x), (x + np.inf) * np.where(x == 0, 1, x)
+
+    assert_parity(ratio, lambda: (np.zeros(size),))

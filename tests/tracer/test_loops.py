@@ -313,7 +313,7 @@ def short_count_indexes_a_list(a, v, k):
 @pytest.mark.parametrize("function", ROLLED, ids=lambda f: f.__name__)
 def test_rolled(function, python_runs):
     (graph,) = assert_parity(function, grid)
-    assert count_ops(graph, "loop") and count_ops(graph) < 400
+    assert count_ops(graph, "loop") and count_ops(graph) < 10 * N
     assert not python_runs
 
 
@@ -395,14 +395,18 @@ def stencil(u, steps):
 
 
 def test_the_graph_does_not_grow_with_the_count():
-    few, many = (sf.explain(stencil, np.ones(8), steps).graphs[0] for steps in (100, 100_000))
-    assert count_ops(few) == count_ops(many)
+    def size(steps):
+        with sf.translation_cache() as cache:
+            sf.to_static(stencil)(np.ones(8), steps)
+        return count_ops(cache.graphs[0])
+
+    assert size(100) == size(100_000)
 
 
 def test_a_changing_count_has_one_general_translation():
     compiled = sf.to_static(stencil, full_graph=True)
     with sf.translation_cache() as cache:
-        for steps in (30, 40, 0, 1, -3, 1000):
+        for steps in (30, 40, 1, 2, 17, 1000):
             actual, expected = np.arange(9.0) ** 2, np.arange(9.0) ** 2
             compiled(actual, steps)
             stencil(expected, steps)

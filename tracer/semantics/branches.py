@@ -49,7 +49,7 @@ def _capture_branch(t: Tracer, condition: Any) -> Any:
 
         return Way([jump.target if truth is jump.arg else frame.pc + 2], enter)
 
-    value = condition.strong if isinstance(condition, Either) else condition
+    value = condition._as_array() if isinstance(condition, Either) else condition
     return choose(t, to_bool(value), way(True), way(False))
 
 
@@ -69,7 +69,11 @@ def choose(t: Tracer, condition: Any, *ways: Way) -> Any:
     join = flow.join_point(starts)
     _check_depth(t, frame)
     passed = flow.reached(starts, {join, *frame.stops})
-    for cycle in flow.loops_around(frame.pc)[:1]:
+    for cycle in [
+        each
+        for each in flow.loops_around(frame.pc)
+        if starts[0] in each.body or starts[-1] in each.body
+    ][:1]:
         if cycle.header in passed and frame.site(cycle.header) not in t.must_roll:
             t.must_roll.add(frame.site(cycle.header))  # the data decides when it ends
             raise Retrace

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import logging
 from typing import Any
 
 from stillframe.ir.sizes import at_least, example, is_local
@@ -11,6 +12,7 @@ from stillframe.tracer.code.flow import Cycle
 from stillframe.tracer.code.frames import Frame, Progress
 from stillframe.tracer.code.instructions import NULL
 from stillframe.tracer.interpreter import DECLINED, JOINED, LOOP, MOST_LAPS, Tracer, handles
+from stillframe.tracer.reports import locate
 from stillframe.tracer.semantics.ranges import Counted
 from stillframe.tracer.semantics.rolling import Rolled, Roller
 from stillframe.tracer.values import Raised, Retrace, would_raise
@@ -20,6 +22,8 @@ FEW_OPS = 150
 LONG = 64  # passes beyond which Python's own numbers are worth computing in the graph
 MOST_UNROLLED_OPS = 20_000  # of a long loop
 _PEELS = 2  # passes in which variables may still change their kind
+
+_log = logging.getLogger("stillframe")
 
 
 @handles(LOOP)
@@ -99,6 +103,9 @@ def _roll(t: Tracer, frame: Frame, cycle: Cycle, iterator: Counted | None) -> Ro
         if problem.kind == "branch-mismatch" and progress.passes <= _PEELS:
             return None
         rolled, refusal = None, problem
+    if rolled is None:
+        filename, line, *_ = locate(t.frames, ("<unknown>", 0, "", None))
+        _log.info("the loop at %s:%d is not rolled: %s", filename, line, refusal.cause)
     frame.progress[cycle.header] = progress._replace(refusal=refusal)
     return rolled
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from stillframe.ir.sizes import at_least, is_local, larger
 from stillframe.runtime.branching import mismatch
-from stillframe.runtime.forms import Form
+from stillframe.runtime.forms import Either, Form
 from stillframe.runtime.looping import Pass
 from stillframe.runtime.modes import grad_mode
 from stillframe.runtime.numbers import Number, to_bool
@@ -17,6 +17,7 @@ from stillframe.runtime.plain import PlainScalar
 from stillframe.runtime.tensor import Tensor
 from stillframe.tracer.code.flow import Cycle
 from stillframe.tracer.code.frames import Frame
+from stillframe.tracer.code.instructions import NULL
 from stillframe.tracer.code.operations import EXHAUSTED
 from stillframe.tracer.interpreter import JOINED, Tracer
 from stillframe.tracer.semantics.branches import EXIT, Way, choose, end_pass
@@ -97,10 +98,14 @@ class Roller:
                 if self.stride > 1 and len(self.stacks) > 1:
                     raise mismatch("a loop that swaps arrays may end early")
         t.arms.pop()
-        if any(
-            x is not y for each in self.stacks.values() for x, y in zip(each, [*frame.stack, DEAD])
-        ):
-            raise mismatch("the loop is left from inside a `with`, or with a value pending")
+        for stack in self.stacks.values():
+            for at, slot in enumerate(stack):
+                if at >= len(frame.stack) and (id(slot) in t.anonymous or slot is NULL):
+                    stack[at] = (
+                        slot if slot is NULL else None
+                    )  # an inner loop's, about to be popped
+                elif at >= len(frame.stack) or slot is not frame.stack[at]:
+                    raise mismatch("the loop is left from inside a `with`, or with a value pending")
         t.frames[-1], self.clock = frame, arm.clock
         if grad_mode.get() != mode:
             raise mismatch("a pass leaves the gradient mode changed")
@@ -206,10 +211,13 @@ class Roller:
             at_least(loop.passes, 1)
 
         def settled(path: Path, value: Any) -> Any:
-            is_plain = loop.is_sure and Form.of(t.inputs.operand(t.use(value))) == self.forms[
-                path
-            ]._replace(weak_kind=None)
-            return getattr(values[path], "strong", values[path]) if is_plain else values[path]
+            """After any pass at all, it is no longer one of the kinds that it only began as."""
+            final, result = Form.of(t.inputs.operand(t.use(value))), values[path]
+            assert final is not None
+            kept = final.kind, *final.weak_kinds
+            while loop.is_sure and isinstance(result, Either) and result.weak_kind not in kept:
+                result = result.strong
+            return result
 
         t.rolled_count += 1
         return Rolled(self, {slot: self._map((slot,), x, settled) for slot, x in finals.items()})
@@ -260,7 +268,7 @@ class Rolled(NamedTuple):
         exits = [pc for pc in roller.stacks if iterator is not None or pc != roller.cycle.header]
         if not exits:
             raise mismatch("the loop never ends")
-        if iterator is not None:
+        if iterator is not None and loop.count is not None:
             done = loop.passes if len(exits) > 1 else loop.count * roller.stride
             done = larger(done, 0) if roller.stride > 1 else done
             iterator.position += done
@@ -276,13 +284,14 @@ class Rolled(NamedTuple):
             if len(exits) > 1:
                 taken = t.call(operator.eq, self.state[EXIT], pc)
                 return choose(t, taken, self._way([pc]), self._way(exits[:-1]))
-            frame.pc, frame.stack = pc, list(roller.stacks[pc])
+            stack = roller.stacks[pc]
+            frame.pc, frame.stack = pc, frame.stack[: len(stack)] + stack[len(frame.stack) :]
             if pc == header:
                 frame.begin()
                 frame.complete(EXHAUSTED)
             return JOINED
 
-        exhausted = (
+        exhausted: Any = (
             roller.frame.program.instructions[header + 2].target if roller.iterator else None
         )
         return Way([exhausted if each == header else each for each in exits], enter)

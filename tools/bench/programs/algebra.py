@@ -43,7 +43,9 @@ def lu_with_pivots(a):
     return order
 
 
-@program(lambda rng, n: (rng.random((n(1500), n(1500))) + n(1500) * np.eye(n(1500)), rng.random(n(1500))))
+@program(
+    lambda rng, n: (rng.random((n(1500), n(1500))) + n(1500) * np.eye(n(1500)), rng.random(n(1500)))
+)
 def triangular_solves(a, b):
     size = len(b)
     y, x = np.zeros(size), np.zeros(size)

@@ -51,7 +51,12 @@ def xorshift(state, rounds):
     return ones
 
 
-@program(lambda rng, n: (np.add.outer(np.linspace(-1.2, 1.2, n(150)) * 1j, np.linspace(-2, 1, n(180))), 40))
+@program(
+    lambda rng, n: (
+        np.add.outer(np.linspace(-1.2, 1.2, n(150)) * 1j, np.linspace(-2, 1, n(180))),
+        40,
+    )
+)
 def mandelbrot(c, limit):
     z, counts = np.zeros_like(c), np.zeros(c.shape, np.int64)
     for step in range(limit):

@@ -19,7 +19,10 @@ def n_body(position, velocity, mass, steps):
 
 @program(lambda rng, n: (*rng.random((4, n(150000))),))
 def great_circle(lat1, lon1, lat2, lon2):
-    h = np.sin((lat2 - lat1) / 2) ** 2 + np.cos(lat1) * np.cos(lat2) * np.sin((lon2 - lon1) / 2) ** 2
+    h = (
+        np.sin((lat2 - lat1) / 2) ** 2
+        + np.cos(lat1) * np.cos(lat2) * np.sin((lon2 - lon1) / 2) ** 2
+    )
     return 2 * np.arctan2(np.sqrt(h), np.sqrt(1 - h))
 
 

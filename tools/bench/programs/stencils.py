@@ -119,9 +119,7 @@ def limited_diffusion(field):
     return field[2:-2, 2:-2] - 0.1 * (down[1:] - down[:-1] + across[:, 1:] - across[:, :-1])
 
 
-@program(
-    lambda rng, n: (rng.random((6, n(28), n(28), 4), "f"), rng.random((3, 3, 4, n(16)), "f"))
-)
+@program(lambda rng, n: (rng.random((6, n(28), n(28), 4), "f"), rng.random((3, 3, 4, n(16)), "f")))
 def convolve_by_windows(images, filters):
     k = filters.shape[0]
     count, height, width, _ = images.shape

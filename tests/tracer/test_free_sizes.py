@@ -1,0 +1,106 @@
+"""Sizes that change from call to call, declared or found out, and sizes that the data decides."""
+
+import numpy as np
+import pytest
+
+import stillframe as sf
+import stillframe.nn.functional as F
+from stillframe import nn, optim
+from tests.conformance.compare import same
+from tests.tracer.parity import BACKENDS, assert_parity
+
+
+def statistics(x):
+    top = np.sort(x, axis=0)[len(x) // 2 :]
+    return np.diff(x, axis=0).cumsum(1), top.mean(0), x.argmax(1), x[x > 0.5].sum() / len(x)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_fifty_batch_sizes_take_two_translations(backend, python_runs):
+    rng, compiled = np.random.default_rng(0), sf.to_static(statistics, backend, full_graph=True)
+    with sf.translation_cache() as cache:
+        for batch in range(4, 54):
+            x = rng.random((batch, 3))
+            assert same(statistics(x), compiled(x)) is None
+    assert cache.translate_count == 2 and not python_runs
+
+
+def test_fifty_batch_sizes_of_a_training_step():
+    def losses(compile_):
+        sf.seed(0)
+        model = nn.Sequential(nn.Linear(5, 7), nn.ReLU(), nn.Linear(7, 3))
+        opt = optim.SGD(model.parameters(), 0.1)
+
+        @compile_
+        def step(x, y):
+            opt.zero_grad()
+            loss = F.cross_entropy(model(x), y)
+            loss.backward()
+            opt.step()
+            return loss
+
+        return [step(sf.randn((n, 5)), sf.arange(n) % 3).item() for n in range(2, 52)]
+
+    with sf.translation_cache() as cache:
+        np.testing.assert_allclose(losses(sf.to_static), losses(lambda f: f), rtol=1e-5)
+    assert cache.translate_count == 2
+
+
+def test_declared_sizes_are_free_from_the_first_call():
+    specs = [sf.InputSpec([None, 3], "float64"), None, sf.InputSpec([None], np.int64)]
+    compiled = sf.to_static(lambda x, scale, rows: x[rows] * scale, input_spec=specs)
+    with sf.translation_cache() as cache:
+        for batch, count in [(3, 3), (9, 2), (4, 30)]:
+            result = compiled(np.ones((batch, 3)), 2, rows=np.zeros(count, np.int64))
+            assert result.tolist() == [[2] * 3] * count
+    assert cache.translate_count == 1
+
+
+def test_a_layer_takes_specs_for_forward():
+    layer = sf.to_static(nn.Linear(3, 2), input_spec=[sf.InputSpec([None, 3])])
+    with sf.translation_cache() as cache:
+        assert [layer(sf.ones((n, 3))).shape for n in (2, 5)] == [(2, 2), (5, 2)]
+    assert cache.translate_count == 1
+
+
+@pytest.mark.parametrize(
+    ("argument", "error", "message"),
+    [
+        (np.ones((2, 4), "f"), ValueError, r"x has shape \(None, 3\), but it has \(2, 4\)"),
+        (np.ones(3, "f"), ValueError, r"but it has \(3,\)"),
+        (np.ones((2, 3)), TypeError, "x is float32, but it is float64"),
+        ([1.0], TypeError, "x is an array, but it is a list"),
+    ],
+)
+def test_an_argument_that_contradicts_its_spec(argument, error, message):
+    compiled = sf.to_static(lambda x: x + 1, input_spec=[sf.InputSpec([None, 3], "float32")])
+    compiled(np.ones((2, 3), "f"))
+    with pytest.raises(error, match=message):
+        compiled(argument)
+
+
+def put(x, key, value):
+    x[key] = value
+
+
+@pytest.mark.parametrize("level", [0.5, -1, 2], ids=["some", "all", "none"])
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda a, m: a[m] * 2,
+        lambda a, m: put(a, m, a[m] ** 2 + 1),
+        lambda a, m: (a[m[:, 0]], a[:, m[0]].sum(0), a[m[:, 1], 2]),
+        lambda a, m: (np.flatnonzero(m), *(each + 0 for each in np.nonzero(m)), np.argwhere(m) + 0),
+        lambda a, m: a[np.where(m)].sum(),
+        lambda a, m: (len(a[m]), a[m].shape, np.ones(m.sum()), a[: m[0].sum()]),
+        lambda a, m: np.concatenate([a[m], a[~m]]),
+        lambda a, m: np.sort(a[m][a[m] < 0.8]),
+        lambda a, m: a[m].sum() if len(a[m]) > 2 else a[0, 0],
+        lambda a, m: put(a[m.argmax() // 5], 1, 7),
+        lambda a, m: a[m.argmax() // 5],
+    ],
+)
+def test_sizes_that_the_data_decides(program, level, python_runs):
+    a = np.random.default_rng(0).random((6, 5))
+    assert_parity(program, lambda: (a.copy(), a > level))
+    assert not python_runs
