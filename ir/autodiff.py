@@ -10,7 +10,7 @@ import functools
 import heapq
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
 from stillframe.ir.graph import next_serial
 from stillframe.ir.op import Elementwise, Op, Rule, Value
@@ -28,6 +28,9 @@ accumulate = Elementwise(
 class Step:
     """One entry of the tape: it turns gradients of its results into gradients of its inputs."""
 
+    recompute = False  # the flag of its results
+    twice = False  # whether `backward` puts its own work on the tape
+
     def __init__(self, edges: Sequence[Edge | None]) -> None:
         self.edges = edges  # None for an input that needs no gradient
         self.serial = next_serial()
@@ -44,9 +47,20 @@ class Step:
         """Free what the backward pass that just ended has read."""
 
 
+class Identity(Step):
+    twice = True
+
+    def backward(self, grads: Mapping[int, Value], walk: Walk) -> list[Value]:
+        return [grads[0]]
+
+
 class Result(NamedTuple):
     step: Step
     position: int
+
+    @property
+    def recompute(self) -> bool:
+        return self.step.recompute
 
 
 Edge: TypeAlias = Result | Value  # where a gradient goes: to a step's result, or to a leaf Tensor
@@ -60,14 +74,25 @@ class Maybe(NamedTuple):
 
 
 class Saved(Protocol):
-    def restore(self) -> Value: ...
+    def restore(self, walk: Walk) -> Value: ...
 
 
 class Walk:
-    """One backward pass."""
+    """One backward pass. If it `is_taped`, the gradients can be differentiated in turn."""
 
-    def __init__(self) -> None:
+    # Supplied by the runtime: runs `backward` off the tape, with results that refuse a gradient.
+    opaquely: ClassVar[Callable[[Step, Mapping[int, Value], Walk], Sequence[Any]]]
+
+    def __init__(self, is_taped: bool = False) -> None:
+        self.is_taped = is_taped
         self.used: list[Step] = []  # the steps that read saved values
+        self.recomputed: dict[Any, Value] = {}
+        self._newest: list[tuple[int, Any]] = []  # a heap of the keys of that
+
+    def keep(self, recipe: Any, value: Value) -> None:
+        """Hold a value that was computed again, until the walk is past its making."""
+        self.recomputed[recipe] = value
+        heapq.heappush(self._newest, (-recipe.serial, recipe))
 
     def finish(self) -> None:
         for step in self.used:
@@ -96,6 +121,8 @@ class Walk:
             send(edge, grad)
         while order:
             _, step = heapq.heappop(order)
+            while self._newest and -self._newest[0][0] > step.serial:
+                del self.recomputed[heapq.heappop(self._newest)[1]]
             for edge, grad in zip(step.edges, self._through(step, waiting.pop(step))):
                 if edge is not None and grad is not None:
                     send(edge, grad)
@@ -103,9 +130,10 @@ class Walk:
 
     def _through(self, step: Step, grads: dict[int, Any]) -> Sequence[Any]:
         flags = [grad.present for grad in grads.values() if isinstance(grad, Maybe)]
+        backward = Walk.opaquely if self.is_taped and not step.twice else type(step).backward
         if not flags:
-            return step.backward(grads, self)
-        results = step.backward({at: grad_of(grad) for at, grad in grads.items()}, self)
+            return backward(step, grads, self)
+        results = backward(step, {at: grad_of(grad) for at, grad in grads.items()}, self)
         if len(flags) < len(grads):
             return results
         present = functools.reduce(lambda a, b: a | b, flags)
@@ -164,6 +192,8 @@ _OPERAND_NAMES = {"x": 0, "y": 1, "z": 2}
 class OpStep(Step):
     """The application of one op. It keeps only what the rules that will run ask for."""
 
+    twice = True
+
     def __init__(
         self,
         op: Op,
@@ -197,7 +227,11 @@ class OpStep(Step):
             raise NotImplementedError(f"{name} has no gradient; detach() its operands")
         known = {**self.attrs, "g": grads[0], "shapes": [each.shape for each in self.types]}
         for name, held in self.saved.items():
-            known[name] = [each.restore() for each in held] if name == "indices" else held.restore()
+            is_list = name == "indices"
+            known[name] = [each.restore(walk) for each in held] if is_list else held.restore(walk)
+            if walk.is_taped and not is_list:
+                edge = Result(self, 0) if name == "out" else self.edges[_OPERAND_NAMES[name]]
+                known[name]._edge = None if edge is None else Result(Identity([edge]), 0)
         if self.saved:
             walk.used.append(self)
         results: list[Value | None] = []

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from stillframe.kernels.loops import Bind, Buffer, Loop, Repeat, Step
+from stillframe.kernels.loops import Barrier, Buffer, Loop, Repeat, Step
 
 _LARGEST = 400  # expressions in one loop; beyond this, registers spill and LLVM slows down
 
@@ -40,7 +40,7 @@ def fuse(steps: Sequence[Step], keep: set[Buffer]) -> list[Step]:
             readers[buffer].add(step)
         writer.update(dict.fromkeys(step.writes(), step))
         overwritten.update((seed.base.buffer, position) for seed in step.seeds)
-        if isinstance(step, Bind | Repeat) or step.may_fail():
+        if isinstance(step, Barrier | Repeat) or step.may_fail():
             barrier = position
         if not isinstance(step, Loop) or step.fold or step.partial or barrier == position:
             continue

@@ -195,8 +195,12 @@ class Compress(_OnRegions):
     SLACK = 64
 
 
+class Barrier(_OnRegions):
+    """No later step may move up past this one."""
+
+
 @dataclass(eq=False)
-class Bind(_OnRegions):
+class Bind(Barrier):
     """Gives a symbol the value of the one operand."""
 
     symbol: Symbol
@@ -227,7 +231,7 @@ class Repeat(_OnRegions):
     moves: dict[Buffer, Buffer]  # after a pass, each key takes over the memory of its value
 
 
-Step: TypeAlias = Loop | Product | Compress | Bind | Call | Branch | Repeat
+Step: TypeAlias = Loop | Product | Compress | Barrier | Call | Branch | Repeat
 
 
 @dataclass

@@ -8,9 +8,10 @@ from stillframe.ir.graph import Graph, Node, result
 from stillframe.ir.ops.control import bind, cond, loop
 from stillframe.ir.ops.indexing import scatter
 from stillframe.ir.ops.sources import constant
-from stillframe.ir.ops.views import update
+from stillframe.ir.ops.views import afresh, update
 from stillframe.ir.sizes import Size, Symbol, product, symbols_in
 from stillframe.kernels.loops import (
+    Barrier,
     Bind,
     Branch,
     Program,
@@ -44,6 +45,9 @@ class _Block(Lowering):
             self.branch(node)
         elif node.op is loop:
             self.repeat(node)
+        elif node.op is afresh:
+            self.regions[node] = self.region(node.inputs[0])
+            self.steps.append(Barrier([], []))
         elif node.op is bind:
             self.regions[node] = self.region(node.inputs[0])
             self.steps.append(Bind([self.regions[node]], [], _symbol(node.attrs["symbol"])))

@@ -38,6 +38,7 @@ class Storage:
     version = 0
     saved = -1  # the latest version that the tape holds
     exposed = False  # NumPy arrays show it too, so it can change without notice
+    keepers: Any = ()  # saved values that want a copy before the next write
     backup: Any = None  # a copy of the saved version, made when it was exposed
 
     def __init__(self, data: Any) -> None:
@@ -245,6 +246,10 @@ class Array:
         else:
             if value.device != self.device:
                 raise ValueError(f"cannot write an array on {value.device} to one on {self.device}")
+            if storage.keepers:
+                for keeper in list(storage.keepers):
+                    keeper.keep()
+                storage.keepers = ()
             self._data[...] = value._data
             storage.version += 1
 

@@ -12,9 +12,7 @@ from stillframe.runtime import devices
 from stillframe.runtime.functions import creation
 from stillframe.runtime.modes import Untraceable, recording
 from stillframe.runtime.promotion import as_array, copy_of
-from stillframe.runtime.tensor import FLOAT32, Tensor
-
-_generator = np.random.default_rng()
+from stillframe.runtime.tensor import Tensor
 
 
 def _make(device: str | None, requires_grad: bool, build: Callable[[Tensor], Tensor]) -> Tensor:
@@ -82,31 +80,3 @@ def arange(
     start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: str | None = None
 ) -> Tensor:
     return _make(device, False, lambda like: creation.arange(like, start, stop, step, dtype))
-
-
-def seed(value: int) -> None:
-    """Restart the random stream of `rand`, `randn` and the layers' initialisers."""
-    _draw("seed").bit_generator.state = np.random.PCG64(value).state
-
-
-def rand(
-    shape: Any, dtype: Any = FLOAT32, *, device: str | None = None, requires_grad: bool = False
-) -> Tensor:
-    """Uniform samples from [0, 1)."""
-    samples = _draw("rand").random(shape)
-    below_one = 1 - np.finfo(dtype).epsneg  # rounding to `dtype` must not reach 1
-    return to_tensor(np.minimum(samples, below_one), dtype, device, requires_grad)
-
-
-def randn(
-    shape: Any, dtype: Any = FLOAT32, *, device: str | None = None, requires_grad: bool = False
-) -> Tensor:
-    """Samples from the standard normal distribution."""
-    return to_tensor(_draw("randn").standard_normal(shape), dtype, device, requires_grad)
-
-
-def _draw(name: str) -> np.random.Generator:
-    if recording.get() is not None:
-        remedy = "draw the numbers outside, and pass them in"
-        raise Untraceable("random", f"{name}() changes the random stream", remedy)
-    return _generator

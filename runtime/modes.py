@@ -85,6 +85,9 @@ class Recording:
         """The `grad` that an input had when the trace began."""
         raise NotImplementedError
 
+    def read_recompute(self, tensor: Any) -> None:
+        """A Tensor's `recompute` is about to be read."""
+
     def blank(self) -> Any:
         """A plain array, for NumPy functions that were given none, to make results like."""
         raise NotImplementedError
@@ -92,6 +95,9 @@ class Recording:
 
 recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
 grad_mode: ContextVar[bool] = ContextVar("grad_mode", default=True)
+recompute_mode: ContextVar[bool] = ContextVar("recompute_mode", default=False)
+MODES = grad_mode, recompute_mode
+_block = 0
 
 
 def open_recording() -> Recording:
@@ -119,3 +125,22 @@ def is_grad_enabled() -> bool:
 
 def set_grad_enabled(enabled: bool) -> None:
     grad_mode.set(enabled)
+
+
+def is_recomputing() -> bool:
+    return recompute_mode.get()
+
+
+def set_recomputing(flag: bool) -> None:
+    global _block
+    _block += not recompute_mode.get()
+    recompute_mode.set(flag)
+
+
+def recompute_block() -> int:
+    """Differs between one `with recompute()` and the next. It affects only what is cached."""
+    return _block
+
+
+def current_modes() -> list[bool]:
+    return [mode.get() for mode in MODES]

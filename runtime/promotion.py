@@ -107,20 +107,22 @@ def _number(value: Any, like: Array, dtype: DType) -> Any:
             raise OverflowError(f"a Python integer is out of bounds for {dtype}")
         return as_array(size_value.like(like, size=value), like, dtype)
     if isinstance(value, Symbolic):
-        return _computed_number(size_value.like(like, size=value), dtype)
+        return fitted(size_value.like(like, size=value), dtype)
     if isinstance(value, FreeFloat | Array):
         node = value.node if isinstance(value, FreeFloat) else value._value()
-        return _computed_number(like._new(node), dtype)
+        return fitted(like._new(node), dtype)
     return like._literal(np.array(value, dtype))
 
 
-def _computed_number(number: Any, dtype: DType) -> Any:
-    """NumPy raises for a Python number that does not fit, where an array would wrap."""
+def fitted(number: Any, dtype: DType) -> Any:
+    """NumPy raises for a number that does not fit, where an array would wrap."""
     if number.dtype.kind == "c" != dtype.kind:
         raise TypeError(f"a complex number does not fit {dtype}")
-    if dtype.kind in "iu" and number.dtype not in (dtype, BOOL):
+    if dtype.kind in "iu" and not np.can_cast(number.dtype, dtype):
         limits = np.iinfo(dtype)
-        fits = (number >= limits.min) & (number <= min(limits.max, 2**63 - 1024))
+        high = limits.max if number.dtype.kind in "iu" else min(limits.max, 2**63 - 1024)
+        wide = number if number.dtype.kind in "iu" else as_array(number, number, float)
+        fits = (wide >= limits.min) & (wide <= high)
         open_recording().expect(fits._value())
     return as_array(number, number, dtype)
 

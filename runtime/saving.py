@@ -22,7 +22,7 @@ class SavedValue:
         else:
             self.storage.saved = self.version
 
-    def restore(self) -> Any:
+    def restore(self, walk: object = None) -> Any:
         storage, restored = self.storage, self.kind(self.data)
         if storage.version != self.version:
             if getattr(storage, "branch", None) is not None:

@@ -20,9 +20,16 @@ from stillframe.runtime.array import Array, check_updatable
 from stillframe.runtime.functions import NUMPY, creation, elementwise, ufuncs
 from stillframe.runtime.functions.library import LIBRARY, check_constant
 from stillframe.runtime.methods import NDArrayLike
-from stillframe.runtime.modes import Untraceable, grad_mode, open_recording
+from stillframe.runtime.modes import (
+    Untraceable,
+    grad_mode,
+    open_recording,
+    recompute_mode,
+    recording,
+)
 from stillframe.runtime.promotion import arrays_in, as_array, copy_of
-from stillframe.runtime.saving import SavedValue, expose
+from stillframe.runtime.recomputing import Recipe, save
+from stillframe.runtime.saving import expose
 
 FLOAT32: DType = np.dtype(np.float32)
 UNREAD: Any = object()  # the `grad` of a traced input, until something asks for it
@@ -37,12 +44,17 @@ class Tensor(NDArrayLike):
     _grad: Tensor | None = None
     _grad_present: Tensor | None = None  # in a trace, where the data decides if `grad` is None
     _base: Tensor | None = None  # for a view, the Tensor whose gradient it shares
+    _recompute = False
+    _recipe: Recipe | None = None
+    _start: Any = None  # for an argument of `grad`, where its gradient arrives
     _untracked_view = False  # made under no_grad, from a Tensor that has a gradient
 
     def __init__(self, data: Any) -> None:
         if type(data) is not np.ndarray and not (type(data) is Node or devices.is_array(data)):
             raise TypeError("make a Tensor with to_tensor(data), from_numpy(array) or a factory")
         super().__init__(data)
+        if recompute_mode.get():
+            self._recompute = True
 
     # The tape
 
@@ -86,6 +98,21 @@ class Tensor(NDArrayLike):
         if self._traced:
             open_recording().before_change(self)
         self._grad, self._grad_present = value, None
+
+    @property
+    def recompute(self) -> bool:
+        """Whether it was made inside `with recompute():`. Set it to False to have it kept."""
+        if self._traced:
+            open_recording().read_recompute(self)
+        return self._recompute
+
+    @recompute.setter
+    def recompute(self, flag: bool) -> None:
+        if self._traced:
+            open_recording().before_change(self)
+        self._recompute = bool(flag)
+        if self._edge is not None:
+            self._edge.step.recompute = self._recompute
 
     @property
     def grad_fn(self) -> Step | None:
@@ -138,6 +165,9 @@ class Tensor(NDArrayLike):
             if not grad_mode.get():
                 out._untracked_view, out._base = out._base is not None, None
             else:
+                # Branches and loops compute again what they save in any case.
+                if out._recompute and not (out._traced and open_recording().forks):
+                    out._recipe = Recipe(op, operands, attrs, out)
                 out._record(op, edges, operands, attrs)
         return out
 
@@ -146,7 +176,9 @@ class Tensor(NDArrayLike):
             raise NotImplementedError("complex tensors have no gradients; detach() first")
         if op.grads:
             edges = [edge if rule_for(op, at) else None for at, edge in enumerate(edges)]
-        self._edge = Result(OpStep(op, edges, operands, attrs, self, SavedValue), 0)
+        self._edge = Result(OpStep(op, edges, operands, attrs, self, save), 0)
+        if self._recompute:
+            self._edge.step.recompute = True
 
     def _share(self, source: Tensor, hops: Path) -> None:
         super()._share(source, hops)
@@ -171,7 +203,7 @@ class Tensor(NDArrayLike):
         if self._base is not None:
             edge, kind = self._base._tape_edge(), _type(self._base)
             for op, to in self._path[len(self._base._path) :] if edge is not None else ():
-                edge = Result(OpStep(op, [edge], [kind], {"to": to}, None, SavedValue), 0)
+                edge = Result(OpStep(op, [edge], [kind], {"to": to}, None, save), 0)
                 kind = op.infer(kind, to)
             self._edge = edge
 
@@ -307,7 +339,39 @@ class Tensor(NDArrayLike):
         return f"{name}({body}, dtype={self.dtype}{device}{tracked})"
 
 
+class _Opaque(Step):
+    def __init__(self, step: Step, grads: Mapping[int, Tensor]) -> None:
+        super().__init__([Result(step, 0), *(grad._tape_edge() for grad in grads.values())])
+
+    def backward(self, grads: Mapping[int, Any], walk: Walk) -> Any:
+        if recording.get() is not None:
+            cause = "a second derivative goes through a captured branch, a loop or a custom_vjp"
+            raise Untraceable("second-derivative", cause, at=0)
+        raise NotImplementedError(
+            "a compiled function or a custom_vjp has no second derivative; "
+            "compile the function that takes the derivatives instead"
+        )
+
+
+def _opaquely(step: Step, grads: Mapping[int, Any], walk: Walk) -> Sequence[Any]:
+    mode, walk.is_taped = grad_mode.set(False), False
+    try:
+        results = step.backward(grads, walk)
+    finally:
+        grad_mode.reset(mode)
+        walk.is_taped = True
+    opaque, marked = _Opaque(step, grads), list(results)
+    for at, grad in enumerate(results):
+        if grad is not None:
+            tensor = grad_of(grad).detach()
+            tensor._edge = Result(opaque, at)
+            marked[at] = grad._replace(grad=tensor) if isinstance(grad, Maybe) else tensor
+    return marked
+
+
 class _Transfer(Step):
+    twice = True
+
     def __init__(self, source: Tensor) -> None:
         super().__init__([source._tape_edge()])
         self.device = source.device
@@ -340,3 +404,4 @@ def _dispatch(like: Any, op: Op, operands: Sequence[Any], attrs: Mapping[str, An
 
 
 Op.dispatch = staticmethod(_dispatch)
+Walk.opaquely = _opaquely

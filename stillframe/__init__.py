@@ -101,17 +101,16 @@ from numpy import (
 )  # fmt: skip
 
 from stillframe import nn, optim
-from stillframe.autograd import no_grad
+from stillframe.autograd import custom_vjp, grad, no_grad, recompute, value_and_grad
 from stillframe.compiling import explain, to_static
+from stillframe.files import load, save
+from stillframe.random import get_rng_state, rand, randn, seed, set_rng_state
 from stillframe.runtime.factories import (
     arange,
     empty,
     from_numpy,
     full,
     ones,
-    rand,
-    randn,
-    seed,
     to_tensor,
     zeros,
 )
@@ -151,6 +150,7 @@ __all__ = [
     "cos",
     "cosh",
     "cumsum",
+    "custom_vjp",
     "divide",
     "dot",
     "empty",
@@ -171,6 +171,8 @@ __all__ = [
     "from_numpy",
     "full",
     "full_like",
+    "get_rng_state",
+    "grad",
     "greater",
     "greater_equal",
     "hstack",
@@ -182,6 +184,7 @@ __all__ = [
     "isnan",
     "less",
     "less_equal",
+    "load",
     "log",
     "log1p",
     "log2",
@@ -213,11 +216,14 @@ __all__ = [
     "randn",
     "ravel",
     "reciprocal",
+    "recompute",
     "remainder",
     "reshape",
     "roll",
     "round",
+    "save",
     "seed",
+    "set_rng_state",
     "sign",
     "sin",
     "sinh",
@@ -239,6 +245,7 @@ __all__ = [
     "to_tensor",
     "translation_cache",
     "transpose",
+    "value_and_grad",
     "var",
     "vstack",
     "where",

@@ -19,6 +19,7 @@ from stillframe.runtime.modes import Recording, Untraceable
 from stillframe.runtime.plain import PlainArray, PlainScalar
 from stillframe.runtime.promotion import FreeFloat
 from stillframe.runtime.tensor import UNREAD, Tensor
+from stillframe.tracer.kinds import is_a
 from stillframe.tracer.script import tuple_of
 from stillframe.tracer.values import NUMBERS, Ref, unsupported
 from stillframe.tracer.world import World
@@ -152,7 +153,7 @@ class Inputs(Recording):
 
     def scalar(self, ref: Ref) -> PlainScalar:
         scalar = PlainScalar(self.number(ref))
-        if isinstance(ref.value, np.integer):
+        if is_a(ref.value, np.integer):
             scalar._size = self.size_of(ref)
         return scalar
 
@@ -173,7 +174,7 @@ class Inputs(Recording):
         if not array._storage.is_input:
             return
         _, node, ref, data = self.arrays[array._storage]
-        is_tensor = isinstance(ref.value, Tensor)
+        is_tensor = is_a(ref.value, Tensor)
         check = f"{data}.flags.writeable" if self.device == devices.CPU else "True"
         real = ref.value._data if is_tensor else ref.value
         if node.attrs["strides"] is not None:
@@ -204,6 +205,15 @@ class Inputs(Recording):
         if grad is not None and not getattr(grad, "_traced", False):
             raise unsupported(f"a gradient of type {type(grad).__name__}")
         return grad
+
+    def read_recompute(self, tensor: Any) -> None:
+        entry = self.world.outside.get(id(tensor))
+        if entry is not None and "_recompute" not in vars(tensor):
+            ref, flag = entry.ref, entry.ref.value._recompute
+            self.script.require(
+                f"{ref.expr}._recompute is {flag}", f"{ref.label}.recompute is {flag}"
+            )
+            tensor._recompute = flag
 
     def blank(self) -> Any:
         self.use_device(devices.CPU)

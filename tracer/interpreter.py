@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from stillframe.runtime.array import Array
-from stillframe.runtime.modes import Untraceable, grad_mode
+from stillframe.runtime.modes import MODES, Untraceable, current_modes
 from stillframe.runtime.numbers import is_python
 from stillframe.tracer.code.frames import Frame, Request, handled_error
 from stillframe.tracer.code.instructions import Kind
 from stillframe.tracer.code.operations import EXHAUSTED
 from stillframe.tracer.inputs import Inputs
+from stillframe.tracer.kinds import is_a
 from stillframe.tracer.script import Script
 from stillframe.tracer.values import SCALARS, Generator, Raised, Ref, Remade, TooLarge, would_raise
 from stillframe.tracer.world import Birth, History, World
@@ -123,15 +124,16 @@ class Tracer(World):
     def undone_on_failure(self) -> Iterator[None]:
         """For a block that traces only inside arms, where nothing older can change."""
         frames, arms, generators = list(self.frames), len(self.arms), len(self.generators)
-        ops, mode = self.inputs.op_count, grad_mode.get()
+        ops, before = self.inputs.op_count, current_modes()
         try:
             yield
         except Exception as error:
-            if isinstance(error, Untraceable):
+            if is_a(error, Untraceable):
                 error.frames = error.frames or self.frames[:]
             self.frames[:], self.inputs.op_count = frames, ops
             del self.arms[arms:], self.generators[generators:]
-            grad_mode.set(mode)
+            for mode, value in zip(MODES, before):
+                mode.set(value)
             raise
 
     # Calls
@@ -234,7 +236,7 @@ class Tracer(World):
             request = frame.begin()
             if request.function is operator.truth and kind is Kind.APPLY:
                 condition = self.use(request.args[0])
-                if isinstance(condition, Array) and (frame.capturing or is_python(condition)):
+                if is_a(condition, Array) and (frame.capturing or is_python(condition)):
                     return self.invoke(BRANCH, (condition,), {})
             result = self.invoke(*request) if kind is Kind.APPLY else self.perform(request)
             if type(result) is Frame:
@@ -242,7 +244,7 @@ class Tracer(World):
                 self.tick()
             else:
                 is_fresh = instruction.arg is iter and result is not request.args[0]
-                if is_fresh and isinstance(result, _COPYABLE):
+                if is_fresh and is_a(result, _COPYABLE):
                     self.for_loop(result)
                 frame.complete(self.note(result))
         elif kind is Kind.RETURN:
@@ -268,7 +270,7 @@ class Tracer(World):
 
     def note(self, result: Any) -> Any:
         """Remember where an object came from, in case a break has to be moved back to there."""
-        plain = type(result) in SCALARS or isinstance(result, Ref | tuple | type | Array)
+        plain = type(result) in SCALARS or is_a(result, Ref | tuple | type | Array)
         return result if plain or result is None or result is EXHAUSTED else self.made(result)
 
     def _read_control(self, value: Any) -> Any:

@@ -23,6 +23,7 @@ from stillframe.runtime.plain import PlainScalar
 from stillframe.runtime.saving import SavedValue
 from stillframe.runtime.tensor import UNREAD, Tensor
 from stillframe.tracer.interpreter import Tracer
+from stillframe.tracer.kinds import is_a
 from stillframe.tracer.script import tuple_of
 
 
@@ -52,7 +53,7 @@ class Outputs:
             self._arrays[id(array)] = array, f"t{len(self._arrays)}"
             for _, other in array._storage.same_as:
                 self.name(other)
-            if isinstance(array, Tensor) and array._grad is not None:
+            if is_a(array, Tensor) and array._grad is not None:
                 self.name(array._grad)
         return self._arrays[id(array)][1]
 
@@ -73,18 +74,20 @@ class Outputs:
                 self.name(tensor._grad)
         self._define_arrays()
         for array, _, ref, _ in self.written:
-            if isinstance(array, Tensor):
+            if is_a(array, Tensor):
                 self.after.append(f"{ref.expr}._storage.version += 1")
-                if array._edge is not None and not isinstance(array._edge.step, BeforeTrace):
+                if array._edge is not None and not is_a(array._edge.step, BeforeTrace):
                     self._require_root(ref)
                     self._on_tape.append((array, ref.expr))
         if self._on_tape:
             self._attach_backward()
         for tensor in changed:
             ref = self.t.outside[id(tensor)].ref
+            if "_recompute" in vars(tensor):
+                self.after.append(f"{ref.expr}.recompute = {tensor._recompute}")
             if tensor._leaf != ref.value._leaf:
                 self.after.append(f"{ref.expr}.requires_grad = {tensor._leaf}")
-        made = (array for array, _ in self._arrays.values() if isinstance(array, Tensor))
+        made = (array for array, _ in self._arrays.values() if is_a(array, Tensor))
         for tensor in (*changed, *(tensor for tensor in made if tensor._grad is not None)):
             if tensor._grad is not UNREAD:
                 grad = "None" if tensor._grad is None else self.name(tensor._grad)
@@ -137,20 +140,25 @@ class Outputs:
             return self.name(array)
         self._defined.add(id(array))
         name, storage = self.name(array), array._storage
-        if isinstance(array, PlainScalar):
+        if getattr(array, "_start", None) is not None:
+            raise Untraceable(
+                "grad-break", "the graph breaks inside a function given to grad()", at=0
+            )
+        if is_a(array, PlainScalar):
             self.after.append(f"{name} = {self._scalar(array)}")
         elif id(array) in self._alone and is_row_major(array) and not _is_broadcast(array):
             self._define_fresh(array, name)
-        elif isinstance(array, Tensor) and array._base is not None:
+        elif is_a(array, Tensor) and array._base is not None:
             hops = self._text(array._path[len(array._base._path) :])
             self.after.append(f"{name} = {self._define(array._base)}._alias({hops}, True)")
+            self.after += [f"{name}._recompute = True"] * array._recompute
         elif not (array._path or storage.is_input or storage in self._roots):
             self._define_fresh(array, name)
             self._roots[storage] = name
             for condition, other in storage.same_as:
                 alias = self._define(other)
                 self.after.append(f"if {self._output(condition._value())}: {name} = {alias}")
-        elif isinstance(array, Tensor):
+        elif is_a(array, Tensor):
             self.after.append(f"{name} = {self._root(array)}._alias({self._text(array._path)})")
             self._copy_tape_state(array, name)
         else:
@@ -159,14 +167,14 @@ class Outputs:
         return name
 
     def _scalar(self, scalar: PlainScalar) -> str:
-        if isinstance(scalar, Either):
+        if is_a(scalar, Either):
             is_weak = self._output(scalar.is_weak._value())
             return f"{self._scalar(scalar.weak)} if {is_weak} else {self._scalar(scalar.strong)}"
         return self._output(scalar._value()) + (".item()" if is_python(scalar) else "[()]")
 
     def _define_fresh(self, array: Any, name: str) -> None:
         data = self._output(array._value())
-        if not isinstance(array, Tensor):
+        if not is_a(array, Tensor):
             self.after.append(f"{name} = {data}")
             return
         new, kind, storage = map(self.constant, (object.__new__, Tensor, Storage))
@@ -176,7 +184,7 @@ class Outputs:
         self._copy_tape_state(array, own)
 
     def _copy_tape_state(self, tensor: Tensor, name: str) -> None:
-        for flag in ("_leaf", "_untracked_view"):
+        for flag in ("_leaf", "_untracked_view", "_recompute"):
             if getattr(tensor, flag):
                 self.after.append(f"{name}.{flag} = True")
         if tensor._edge is not None:
@@ -194,7 +202,7 @@ class Outputs:
 
     def _text(self, value: Any) -> str:
         """An expression for a path, whose sizes may be symbolic."""
-        if isinstance(value, Symbolic):
+        if is_a(value, Symbolic):
             return self.size(value)
         if not any(symbols_in(value)):
             return self.constant(value)
@@ -208,7 +216,7 @@ class Outputs:
         backward = Backward([tensor for tensor, _ in self._on_tape], self.backend, device)
         edges = []
         for end in backward.ends:
-            tensor = end.step.tensor if isinstance(end, Result) else end  # type: ignore[attr-defined]
+            tensor = end.step.tensor if is_a(end, Result) else end  # type: ignore[attr-defined]
             if id(tensor) in self.t.outside and tensor._leaf is False:
                 edges.append(self._early(f"{self.name(tensor)}._tape_edge()"))
             else:

@@ -14,6 +14,7 @@ from stillframe.runtime.array import Array
 from stillframe.runtime.modes import Untraceable
 from stillframe.tracer.code.operations import make_function
 from stillframe.tracer.interpreter import Tracer
+from stillframe.tracer.kinds import is_a
 from stillframe.tracer.outputs import Outputs
 from stillframe.tracer.script import tuple_of
 from stillframe.tracer.values import (
@@ -60,10 +61,10 @@ class Rebuilder:
         entry = self.t.entry(value)
         if entry is not None:
             return entry.ref.expr
-        if isinstance(value, Array):
+        if is_a(value, Array):
             return self.outputs.name(value)
         if id(value) not in self._names:
-            if is_named(value) and not isinstance(value, type) and type(value) is not object:
+            if is_named(value) and not is_a(value, type) and type(value) is not object:
                 return self.constant(value)
             if type(value) is object and id(value) not in self.t.born:
                 return self.constant(value)
@@ -93,7 +94,7 @@ class Rebuilder:
             return self._tuple(value)
         if kind is slice:
             return self._call(slice, value.start, value.stop, value.step)
-        if isinstance(value, Remade) and (recipe := value.recipe()):
+        if is_a(value, Remade) and (recipe := value.recipe()):
             return self._call(*recipe)
         if kind is Bound:
             return self._call(types.MethodType, value.function, value.instance)

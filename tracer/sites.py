@@ -15,6 +15,7 @@ from stillframe.runtime import devices
 from stillframe.runtime.array import Array
 from stillframe.tracer.code.frames import Position, handled_error
 from stillframe.tracer.code.resume import Finisher, caller, while_handling
+from stillframe.tracer.kinds import is_a
 from stillframe.tracer.pacing import Pacing
 from stillframe.tracer.reports import (
     GraphBreak,
@@ -246,4 +247,4 @@ def _holds_array(value: Any, depth: int = 3) -> bool:
     if depth and type(value) in (tuple, list, dict):
         items = value.values() if type(value) is dict else value
         return any(_holds_array(item, depth - 1) for item in itertools.islice(items, 16))
-    return isinstance(value, Array) or devices.is_array(value)
+    return is_a(value, Array) or devices.is_array(value)

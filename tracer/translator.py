@@ -17,7 +17,7 @@ from stillframe.ir.graph import Graph
 from stillframe.kernels.executable import GraphFailed
 from stillframe.runtime import backends, devices, errstate
 from stillframe.runtime.array import Array
-from stillframe.runtime.modes import Untraceable, grad_mode, recording
+from stillframe.runtime.modes import MODES, Untraceable, current_modes, recording
 from stillframe.tracer import semantics
 from stillframe.tracer.code import operations
 from stillframe.tracer.code.frames import Frame, Position, Request, handled_error
@@ -25,6 +25,7 @@ from stillframe.tracer.code.instructions import Kind
 from stillframe.tracer.code.resume import while_handling
 from stillframe.tracer.inputs import disjoint
 from stillframe.tracer.interpreter import Stopped, Tracer
+from stillframe.tracer.kinds import is_a
 from stillframe.tracer.outputs import Outputs
 from stillframe.tracer.rebuild import Rebuilder
 from stillframe.tracer.reports import GraphBreak, Location, locate
@@ -82,7 +83,7 @@ class Translator:
             except Raised:
                 return Translation(None)  # so that Python raises it, with its own traceback
             except (TooLarge, RecursionError) as error:
-                limit = str(error) if isinstance(error, TooLarge) else "its calls nest too deeply"
+                limit = str(error) if is_a(error, TooLarge) else "its calls nest too deeply"
                 cause = self._record(
                     Untraceable("too-large", f"the function is not traced: {limit}")
                 )
@@ -106,16 +107,17 @@ class Translator:
     def _attempt(self, t: Tracer, cause: GraphBreak | None) -> Translation:
         recording.set(t.inputs)
         self.end: tuple[Position, ...] = ()
-        mode = grad_mode.get()
+        before = current_modes()
         try:
             ending = self._trace(t)
         except Stopped:
             cause = cause or self._record(Untraceable("forced", "a test asked for this break"))
             ending = self._pause(t, cause)
         finally:
-            if t.uses_tape:
-                meaning = f"gradients are {'enabled' if mode else 'disabled'}"
-                self.script.require(f"{self.script.constant(grad_mode.get)}() is {mode}", meaning)
+            for mode, value in zip(MODES, before) if t.uses_tape else ():
+                self.script.require(
+                    f"{self.script.constant(mode.get)}() is {value}", f"{mode.name} is {value}"
+                )
         for generator in t.generators:
             if generator.frame and generator.started and generator.frame.instruction.handler:
                 problem = "a generator is dropped inside a `try` or `with`, and must be cleaned up"
@@ -123,8 +125,9 @@ class Translator:
         outputs = Outputs(t, self.backend)
         rebuild = Rebuilder(t, outputs)
         effects = [template.format(*map(rebuild, values)) for template, values in t.effects]
-        if grad_mode.get() != mode:
-            effects.append(f"{self.script.constant(grad_mode.set)}({grad_mode.get()})")
+        for mode, value in zip(MODES, before):
+            if mode.get() != value:
+                effects.append(f"{self.script.constant(mode.set)}({mode.get()})")
         last = ending(rebuild)
         rebuild.finish()
         graph = backends.prepare(outputs.finish())
@@ -249,6 +252,6 @@ def _has_lifetime(t: Tracer, value: Any) -> bool:
     """Whether dropping a variable that is never read again could be noticed, as by a finaliser."""
     if type(value) is Ref:
         return True
-    if isinstance(value, Array) or type(value).__module__.startswith("stillframe.tracer"):
+    if is_a(value, Array) or type(value).__module__.startswith("stillframe.tracer"):
         return False
     return id(value) in t.outside or not is_builtin_type(type(value))

@@ -20,6 +20,7 @@ import numpy as np
 from stillframe.ir.sizes import Size, Symbolic, is_local
 from stillframe.runtime.modes import Untraceable
 from stillframe.tracer.code.frames import Frame
+from stillframe.tracer.kinds import is_a
 from stillframe.tracer.script import HEAP_TYPE, IMMUTABLE_TYPE, Script
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda self: "<missing>"})()
@@ -225,5 +226,5 @@ def same_constant(a: Any, b: Any) -> bool:
     """Equality that tells -0.0 from 0.0, and finds NaN equal to itself."""
     if type(a) is not type(b):
         return False
-    by_text = isinstance(a, float | complex | np.inexact | range | frozenset)
+    by_text = is_a(a, float | complex | np.inexact | range | frozenset)
     return repr(a) == repr(b) if by_text else bool(a == b)

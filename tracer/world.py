@@ -14,6 +14,7 @@ import numpy as np
 from stillframe.runtime.array import Array
 from stillframe.runtime.modes import Untraceable
 from stillframe.tracer.code.frames import Frame
+from stillframe.tracer.kinds import is_a
 from stillframe.tracer.script import Script, is_plain_name, tuple_of
 from stillframe.tracer.values import (
     CONTAINERS,
@@ -186,7 +187,7 @@ class World:
 
     def entry(self, value: Any) -> Outside | None:
         """None for what the traced code made. A class is from outside unless we saw it made."""
-        if id(value) not in self.outside and isinstance(value, type) and id(value) not in self.born:
+        if id(value) not in self.outside and is_a(value, type) and id(value) not in self.born:
             self.adopt(value, value.__qualname__)
         return self.outside.get(id(value))
 
@@ -311,7 +312,7 @@ class World:
             return key, self.script.constant(key)
         if type(key) is frozenset:
             raise unsupported("a frozenset of objects as a key")
-        if isinstance(key, tuple):
+        if is_a(key, tuple):
             parts = [self._outside_key(part) for part in key]
             found = [part for part in parts if part is not None]
             whole = tuple(real for real, _ in found), tuple_of([text for _, text in found])
@@ -360,7 +361,7 @@ class World:
         if entry.contents is None:
             entry.contents = self._copy(entry, builtin_base(type(container)))
             for key, value in entry.pending:
-                if isinstance(container, dict):
+                if is_a(container, dict):
                     _store(entry.contents, self.pin(key), value)
                 else:
                     entry.contents.append(value)
@@ -414,7 +415,7 @@ class World:
         if kind.__hash__ is tuple.__hash__ or kind is frozenset:
             parts: Iterable[Any] = map(self.key, self.contents(value))
             return builtin_base(kind).__new__(kind, parts)
-        is_tensor = isinstance(value, Array) and hasattr(value, "requires_grad")
+        is_tensor = is_a(value, Array) and hasattr(value, "requires_grad")
         by_identity = kind.__hash__ is object.__hash__ and kind.__eq__ is object.__eq__
         if not (by_identity or (is_tensor and not value._storage.twins)):
             raise unsupported(f"hashing a {kind.__name__}")
@@ -498,7 +499,7 @@ class World:
         """An instance's `__dict__` may also be another's, or be in use as a plain dict."""
         by_name: dict[str, list[Outside]] = collections.defaultdict(list)
         for entry in dict.fromkeys(self.outside.values()):
-            if isinstance(entry.ref.value, dict):
+            if is_a(entry.ref.value, dict):
                 for name in dict.fromkeys((*entry.asked, *entry.items, *(entry.contents or ()))):
                     if type(name) is str:
                         by_name[name].append(entry)

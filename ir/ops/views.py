@@ -178,6 +178,14 @@ reshape: View = View(
 )
 
 
+# The same elements, for work that must not be merged with earlier work, or moved up to it.
+afresh = View(
+    name="afresh",
+    infer=lambda x, to: x,
+    array=lambda xp, x, to: x,
+    index=lambda index, shape, to: tuple(index),
+)
+
 # `to` is "real" or "imag".
 part = Component(
     name="part",

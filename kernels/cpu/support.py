@@ -69,6 +69,11 @@ def symbols() -> dict[str, int]:
     return {name: library[name] for name in _EXPORTS}
 
 
+def free_arena() -> None:
+    """Give back the block that is kept between calls."""
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(symbols()["return_arena"])(None)
+
+
 def _numpy_api() -> Any:
     table = ctypes.POINTER(ctypes.c_void_p)
     unwrap = ctypes.PYFUNCTYPE(table, ctypes.py_object, ctypes.c_char_p)

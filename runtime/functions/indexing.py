@@ -16,7 +16,7 @@ from stillframe.runtime.array import Array
 from stillframe.runtime.functions import elementwise, shapes
 from stillframe.runtime.functions.table import as_axis, implements, known_integer
 from stillframe.runtime.modes import open_recording
-from stillframe.runtime.promotion import as_array, copy_of, leader
+from stillframe.runtime.promotion import as_array, copy_of, fitted, leader
 
 
 class _Place(NamedTuple):
@@ -51,6 +51,8 @@ def setitem(x: Any, key: Any, value: Any, add: bool = False) -> None:
     entries = _entries(key, x)
     if isinstance(value, np.generic) and x.dtype.kind in "iu":
         value = value.item()  # NumPy checks that a scalar fits, but lets an array wrap
+    elif isinstance(value, Array) and value._as_array() is not value:
+        value = fitted(value._as_array(), x.dtype) if value.dtype.kind != "c" else value
     value = as_array(value, x, x.dtype)
     if _is_one_mask(entries) and value.ndim == 0 and not add:
         _check_mask(entries[0], x.shape[: entries[0].ndim])

@@ -11,7 +11,7 @@ import numpy as np
 import stillframe.nn.functional as F
 from stillframe.nn.layer import Layer, members_of
 from stillframe.nn.parameter import Parameter
-from stillframe.runtime.factories import rand
+from stillframe.random import rand
 
 
 class Linear(Layer):

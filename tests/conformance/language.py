@@ -757,8 +757,7 @@ def whole_attribute_hooks(jit):
 
     class Watched:
         def __getattribute__(self, name):
-            if name != "__class__":
-                log.append(name)
+            log.append(name)
             return super().__getattribute__(name)
 
         def __setattr__(self, name, value):

@@ -17,6 +17,7 @@ from stillframe.runtime.plain import PlainArray, PlainScalar
 from stillframe.runtime.promotion import arrays_in, as_array, leader
 from stillframe.runtime.tensor import Tensor
 from stillframe.tracer.interpreter import Tracer, calls, handles
+from stillframe.tracer.kinds import is_a
 from stillframe.tracer.semantics.lookup import methods_of, type_of
 from stillframe.tracer.semantics.merging import merge
 from stillframe.tracer.semantics.scalars import fold, from_size, is_scalar, plain
@@ -41,7 +42,7 @@ def leaf(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _apply(t: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for array in arrays_in((args, *kwargs.values())):
-        if isinstance(array, Either):
+        if is_a(array, Either):
             return _on_both(t, array, function, args, kwargs)
     try:
         result = function(*args, **kwargs)
@@ -49,8 +50,8 @@ def _apply(t: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise
     except _REFUSALS as error:
         raise would_raise(f"this form of the operation is not traced ({error})") from error
-    tensors = (isinstance(array, Tensor) for array in arrays_in((args, result)))
-    t.uses_tape |= function in (modes.is_grad_enabled, modes.set_grad_enabled) or any(tensors)
+    tensors = (is_a(array, Tensor) for array in arrays_in((args, result)))
+    t.uses_tape |= getattr(function, "__module__", "") == modes.__name__ or any(tensors)
     return lift(t, result)
 
 
@@ -85,13 +86,13 @@ def _on_both(t: Tracer, either: Either, function: Any, args: Any, kwargs: Any) -
 
 def lift(t: Tracer, value: Any) -> Any:
     """A result of the runtime's as a value of the tracer's."""
-    if isinstance(value, Symbolic):
+    if is_a(value, Symbolic):
         return numbers.from_size(value) if is_local(value) else from_size(t, value)
-    if isinstance(value, list):
+    if is_a(value, list):
         return [lift(t, item) for item in value]
-    if isinstance(value, tuple):
+    if is_a(value, tuple):
         return tuple.__new__(type(value), [lift(t, item) for item in value])
-    if isinstance(value, Array) or is_self_contained(value):
+    if is_a(value, Array) or is_self_contained(value):
         return value
     raise unsupported(f"a {type(value).__name__} from an array")
 
@@ -188,12 +189,12 @@ for _kind in NUMBERS - {int, float, complex} | {np.bool_}:
 @handles(np.isscalar)
 def _isscalar(t: Tracer, value: Any) -> bool:
     value = t.use(value)
-    if isinstance(value, Array):
-        return isinstance(value, PlainScalar)
+    if is_a(value, Array):
+        return is_a(value, PlainScalar)
     return issubclass(type_of(t, value), np.generic | int | float | complex | str | bytes)
 
 
 @handles(np.result_type)
 def _result_type(t: Tracer, *values: Any) -> Any:
     used = map(t.use, values)
-    return fold(t, np.result_type, *(v.dtype if isinstance(v, PlainArray) else v for v in used))
+    return fold(t, np.result_type, *(v.dtype if is_a(v, PlainArray) else v for v in used))

@@ -12,6 +12,7 @@ from stillframe.runtime.modes import Untraceable
 from stillframe.runtime.tensor import Tensor
 from stillframe.tracer.code import operations
 from stillframe.tracer.interpreter import Tracer, handles
+from stillframe.tracer.kinds import is_a
 from stillframe.tracer.script import is_plain_name
 from stillframe.tracer.semantics.arrays import leaf, member
 from stillframe.tracer.semantics.exceptions import TRACEBACK, require_no_outer_error
@@ -94,7 +95,7 @@ def unbind(t: Tracer, method: Any) -> tuple[Any, Any]:
 def _in_plain_sight(t: Tracer, instance: Any, name: str) -> Any:
     """The commonest case. Its guard is `instance.name` itself, so the class needs none."""
     entry = t.outside.get(id(instance))
-    if entry is None or isinstance(instance, type | Array) or not type(instance).__dictoffset__:
+    if entry is None or is_a(instance, type | Array) or not type(instance).__dictoffset__:
         return MISSING
     hook: Any = type(instance).__getattribute__
     if (
@@ -119,17 +120,17 @@ def _in_plain_sight(t: Tracer, instance: Any, name: str) -> Any:
 
 def generic(t: Tracer, instance: Any, name: str, owner: type) -> Any:
     """`owner.__getattribute__`, giving MISSING for an absent attribute."""
-    is_ours = is_scalar(instance) or isinstance(instance, Array)
+    is_ours = is_scalar(instance) or is_a(instance, Array)
     if not (is_ours or owner in _ORDINARY or issubclass(owner, BaseException)):
         raise unsupported(f"an attribute of a {owner.__name__}")
     kind = type_of(t, instance)
     found = class_attribute(t, kind, name)
     if found is not MISSING and defines(t, found, "__set__") and defines(t, found, "__get__"):
         return bind(t, found, instance, kind)
-    if isinstance(instance, type):
+    if is_a(instance, type):
         own = class_attribute(t, instance, name)
         own = own if own is MISSING else bind(t, own, MISSING, instance)
-    elif isinstance(instance, Tensor) and (found is MISSING or _is_private(name)):
+    elif is_a(instance, Tensor) and (found is MISSING or _is_private(name)):
         own = _tensor_extra(t, instance, name)
     elif is_ours:
         own = (
@@ -167,7 +168,7 @@ def _tensor_extra(t: Tracer, tensor: Tensor, name: str) -> Any:
 
 def _inherited(t: Tracer, proxy: Super, name: str) -> Any:
     instance = t.use(proxy.instance)
-    on_class = isinstance(instance, type) and proxy.owner in instance.__mro__
+    on_class = is_a(instance, type) and proxy.owner in instance.__mro__
     kind = instance if on_class else type_of(t, instance)
     found = MISSING if name == "__class__" else class_attribute(t, kind, name, after=proxy.owner)
     if found is MISSING and hasattr(super(Super, proxy), name):
@@ -183,11 +184,11 @@ def _field(t: Tracer, method: Any, descriptor: Any, instance: Any, /, *rest: Any
     name = descriptor.__name__
     if name == "__class__":
         return type_of(t, instance)
-    if isinstance(instance, Array):
+    if is_a(instance, Array):
         return leaf(t, member(instance, name).fget, instance)
     if is_scalar(instance):
         return fold(t, getattr, instance, name)
-    if name == "__dict__" and not isinstance(instance, type):
+    if name == "__dict__" and not is_a(instance, type):
         return t.instance_dict(instance)
     if name == "__traceback__" and t.entry(instance) is None:
         return TRACEBACK
@@ -209,7 +210,7 @@ def _is_absence(t: Tracer, raised: Raised) -> bool:
 
 def absent(t: Tracer, instance: Any, name: str) -> Exception:
     instance = t.use(instance)
-    if isinstance(instance, type | types.ModuleType | Super):
+    if is_a(instance, type | types.ModuleType | Super):
         return would_raise(f"there is no attribute {name}")
     kind = type_of(t, instance)
     shown = f"numpy.{kind.__name__}" if kind.__module__ == "numpy" else kind.__name__
@@ -272,15 +273,19 @@ def slot(t: Tracer, descriptor: Any, instance: Any, name: Any, value: Any = MISS
         if value is MISSING:
             raise absent(t, instance, name)
         return value
-    if isinstance(instance, Tensor) and name in ("grad", "requires_grad") and value is not MISSING:
+    if (
+        is_a(instance, Tensor)
+        and name in ("grad", "requires_grad", "recompute")
+        and value is not MISSING
+    ):
         return leaf(t, getattr(Tensor, name).fset, instance, value)
-    special_kind = isinstance(instance, Array | Bound | Super | Generator) or is_scalar(instance)
+    special_kind = is_a(instance, Array | Bound | Super | Generator) or is_scalar(instance)
     if special_kind or not (owner in _ORDINARY or issubclass(owner, BaseException)):
         raise unsupported(f"changing an attribute of a {type_of(t, instance).__name__}")
     found = class_attribute(t, type(instance), name)
     if found is not MISSING and (defines(t, found, "__set__") or defines(t, found, "__delete__")):
         _set_through(t, t.use(found), instance, value)
-    elif isinstance(instance, type):
+    elif is_a(instance, type):
         _set_on_class(t, instance, name, value)
     else:
         namespace = t.instance_dict(instance)
@@ -297,7 +302,7 @@ def _set_through(t: Tracer, descriptor: Any, instance: Any, value: Any) -> None:
     method = class_attribute(t, type(descriptor), "__delete__" if value is MISSING else "__set__")
     if method is not MISSING and type(method) not in DESCRIPTORS:
         t.call(method, descriptor, *arguments)
-    elif isinstance(descriptor, property):
+    elif is_a(descriptor, property):
         t.call(t.field(descriptor, "fdel" if value is MISSING else "fset"), *arguments)
     elif type(descriptor) not in FIELDS or descriptor.__name__ in ("__class__", "__dict__"):
         raise unsupported(f"setting an attribute through a {type(descriptor).__name__}")

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from stillframe.ir.sizes import equal
 from stillframe.runtime.branching import Fork, mismatch
 from stillframe.runtime.forms import Either
-from stillframe.runtime.modes import Untraceable, grad_mode
+from stillframe.runtime.modes import Untraceable, current_modes
 from stillframe.runtime.numbers import to_bool
 from stillframe.tracer.code.frames import Frame
 from stillframe.tracer.interpreter import BRANCH, JOINED, Tracer, Yielded, handles
+from stillframe.tracer.kinds import is_a
 from stillframe.tracer.semantics.merging import DEAD, merge
 from stillframe.tracer.values import MISSING, Raised, Retrace, would_raise
 from stillframe.tracer.world import Arm
@@ -49,7 +50,7 @@ def _capture_branch(t: Tracer, condition: Any) -> Any:
 
         return Way([jump.target if truth is jump.arg else frame.pc + 2], enter)
 
-    value = condition._as_array() if isinstance(condition, Either) else condition
+    value = condition._as_array() if is_a(condition, Either) else condition
     return choose(t, to_bool(value), way(True), way(False))
 
 
@@ -176,7 +177,7 @@ class _Attempt:
 
     def _trace_arm(self, fork: Fork, number: int, join: int | None) -> Ending:
         t, frame, depth = self.t, self.frame, len(self.t.frames)
-        mode, rolled = grad_mode.get(), t.rolled_count
+        mode, rolled = current_modes(), t.rolled_count
         t.arms.append(arm := Arm(frame.site(frame.pc), depth, t.clock, {}))
         t.frames[-1] = own = frame.copy()
         own.pausable = False
@@ -195,7 +196,7 @@ class _Attempt:
         self.rolled.append(t.rolled_count > rolled)
         if type(result) is Yielded:
             raise mismatch("an arm yields")
-        if grad_mode.get() != mode:
+        if current_modes() != mode:
             raise mismatch("an arm leaves the gradient mode changed")
         return Ending(own, result, arm.writes)
 

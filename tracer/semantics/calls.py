@@ -17,6 +17,7 @@ from stillframe.tracer import markers
 from stillframe.tracer.code.decoder import decode
 from stillframe.tracer.code.frames import Frame
 from stillframe.tracer.interpreter import Tracer, calls, handles
+from stillframe.tracer.kinds import is_a
 from stillframe.tracer.semantics import attributes
 from stillframe.tracer.semantics.arrays import call_method, leaf, member
 from stillframe.tracer.semantics.exceptions import exception_method
@@ -63,7 +64,7 @@ SUBSTITUTES: dict[types.CodeType, Callable[..., Any]] = {}
 @calls(types.FunctionType)
 def _function(t: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if is_leaf(function):
-        if args and isinstance(t.use(args[0]), Array):
+        if args and is_a(t.use(args[0]), Array):
             array = t.use(args[0])
             if function.__name__ == "__iter__":
                 return call_method(t, "__iter__", array)
@@ -181,7 +182,7 @@ def _descriptor(t: Tracer, descriptor: Any, args: Sequence[Any], kwargs: dict[st
         return attributes.slot(t, descriptor, instance, *args[1:])
     if name == "__class_getitem__":
         return natively(descriptor, instance, *plain(t, tuple(args[1:])))
-    if isinstance(instance, Array):
+    if is_a(instance, Array):
         return call_method(t, name, instance, *args[1:], **kwargs)
     handler = exception_method if issubclass(owner, BaseException) else METHODS.get(owner)
     if handler is None and name in ("__iter__", "__next__") and t.entry(instance) is None:
@@ -205,7 +206,7 @@ def _builtin(t: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, An
     owner, name = function.__self__, function.__name__
     if name == "__new__" and args:
         return _allocate(t, owner, t.use(args[0]), args[1:])
-    if owner is None or isinstance(owner, types.ModuleType | type):
+    if owner is None or is_a(owner, types.ModuleType | type):
         if name == "print":
             remedy = "return the values, and print them outside"
             raise Untraceable("side-effect", "print() must run in order with the graph", remedy)
@@ -223,7 +224,7 @@ def _allocate(t: Tracer, base: type, kind: Any, args: Sequence[Any]) -> Any:
     known = base in _ALLOCATED or issubclass(base, BaseException)
     if issubclass(base, OSError | BaseExceptionGroup):  # these look into their arguments
         known = all(is_scalar(t.use(arg)) for arg in args)
-    if not known or not isinstance(kind, type) or issubclass(kind, Array):
+    if not known or not is_a(kind, type) or issubclass(kind, Array):
         raise unsupported(f"making a {getattr(kind, '__name__', 'object')}")
     if class_attribute(t, kind, "__del__") is not MISSING:
         # At a break it would be held for longer than Python holds it.

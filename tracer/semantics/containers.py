@@ -14,6 +14,7 @@ from typing import Any
 
 from stillframe.tracer.code import operations
 from stillframe.tracer.interpreter import Tracer, handles
+from stillframe.tracer.kinds import is_a
 from stillframe.tracer.semantics.formatting import formatted
 from stillframe.tracer.semantics.iteration import Comparable, Steps
 from stillframe.tracer.semantics.lookup import defines, methods_of, special, type_of
@@ -39,7 +40,7 @@ _COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 def _pairs(t: Tracer, source: Any) -> list[tuple[Any, Any]]:
     """What `dict(source)` would be made of."""
     source = t.use(source)
-    if isinstance(source, dict) and builtin_base(type(source)).__iter__ is type(source).__iter__:
+    if is_a(source, dict) and builtin_base(type(source)).__iter__ is type(source).__iter__:
         return list(builtin_base(type(source)).items(t.contents(source)))
     if t.call(hasattr, source, "keys"):
         keys = t.collect(t.call(t.call(getattr, source, "keys")))
@@ -224,16 +225,14 @@ def _search(t: Tracer, descriptor: Any, sequence: Any, other: Any, /, *bounds: A
 
 @methods_of(dict, collections.OrderedDict, collections.defaultdict)
 def _mapping_method(t: Tracer, descriptor: Any, mapping: Any, /, *args: Any, **kwargs: Any) -> Any:
-    name, entry = descriptor.__name__, _unopened(t, mapping) if isinstance(mapping, dict) else None
+    name, entry = descriptor.__name__, _unopened(t, mapping) if is_a(mapping, dict) else None
     if name in _BY_KEY and not kwargs and len(args) in _BY_KEY[name]:
         key = t.use(args[0])
         return _by_key(t, name, mapping, key if type(key) is Ref else t.key(key), *args[1:])
     if entry is not None and name == "__len__" and not entry.pending:
         return _length(t, entry)
     if name in ("__eq__", "__ne__") and _is_peer(t, descriptor, args[0]):
-        base = (
-            descriptor.__objclass__ if isinstance(t.use(args[0]), descriptor.__objclass__) else dict
-        )
+        base = descriptor.__objclass__ if is_a(t.use(args[0]), descriptor.__objclass__) else dict
         a, b = ({k: Comparable(t, v) for k, v in _pairs(t, each)} for each in (mapping, args[0]))
         return (base(a) == base(b)) is (name == "__eq__")
     if name in _COMPARISONS:
@@ -340,7 +339,7 @@ def _next_member(entry: Any, members: Iterator[Any]) -> Any:
 
 def _membership(t: Tracer, entry: Any, item: Any) -> Any:
     real, text = (item.value, item.expr) if type(item) is Ref else (item, t.script.constant(item))
-    found = set.__contains__ if isinstance(entry.ref.value, set) else frozenset.__contains__
+    found = set.__contains__ if is_a(entry.ref.value, set) else frozenset.__contains__
     expression = f"{t.script.constant(found)}({entry.ref.expr}, {text})"
     return t.read(found(entry.ref.value, real), expression, f"(... in {entry.ref.label})")
 

@@ -7,6 +7,7 @@ from stillframe.runtime.modes import Untraceable
 from stillframe.tracer.code import operations
 from stillframe.tracer.code.frames import handled_error
 from stillframe.tracer.interpreter import Tracer, handles
+from stillframe.tracer.kinds import is_a
 from stillframe.tracer.semantics.lookup import type_of
 from stillframe.tracer.semantics.scalars import is_scalar, plain
 from stillframe.tracer.values import Raised, TraceSignal, natively, unsupported, would_raise
@@ -21,9 +22,9 @@ TRACEBACK = _Traceback()
 
 def _instance(t: Tracer, error: Any) -> Any:
     error = t.use(error)
-    if isinstance(error, type) and issubclass(error, BaseException):
+    if is_a(error, type) and issubclass(error, BaseException):
         error = t.call(error)
-    if not isinstance(error, BaseException):
+    if not is_a(error, BaseException):
         raise would_raise("only exceptions can be raised")
     return error
 
@@ -47,8 +48,8 @@ def _throw(t: Tracer, *error_and_cause: Any) -> None:
 @handles(operations.exception_matches)
 def _matches(t: Tracer, error: Any, kinds: Any) -> Any:
     kinds = plain(t, kinds)
-    kinds = kinds if isinstance(kinds, tuple) else (kinds,)
-    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+    kinds = kinds if is_a(kinds, tuple) else (kinds,)
+    if not all(is_a(kind, type) and issubclass(kind, BaseException) for kind in kinds):
         raise would_raise("only exceptions can be caught")
     return any(kind in type_of(t, error).__mro__ for kind in kinds)
 
@@ -63,7 +64,7 @@ def _details(t: Tracer, error: Any) -> tuple[Any, ...]:
 def require_no_outer_error(t: Tracer) -> None:
     """Limit the translation to calls that are made outside any handler."""
     outer = sys.exception()
-    while isinstance(outer, TraceSignal | Untraceable):
+    while is_a(outer, TraceSignal | Untraceable):
         outer = outer.__context__
     negation = "" if outer is None else " not"
     t.script.require(

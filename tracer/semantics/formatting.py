@@ -5,6 +5,7 @@ from typing import Any
 from stillframe.runtime.array import Array
 from stillframe.runtime.modes import Untraceable
 from stillframe.tracer.interpreter import Tracer, handles
+from stillframe.tracer.kinds import is_a
 from stillframe.tracer.semantics.iteration import reentering
 from stillframe.tracer.semantics.scalars import fold
 from stillframe.tracer.values import (
@@ -41,7 +42,7 @@ def _showable(t: Tracer, value: Any) -> Any:
         return type(value)(_showable(t, item) for item in t.contents(value))
     if type(value) is dict:
         return {_showable(t, k): _showable(t, item) for k, item in t.contents(value).items()}
-    if isinstance(value, Array | tuple | list | dict | set | frozenset):
+    if is_a(value, Array | tuple | list | dict | set | frozenset):
         raise unsupported(f"formatting a {type(value).__name__} in this way")
     return _Shown(t, value)
 

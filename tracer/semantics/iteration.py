@@ -20,6 +20,7 @@ from stillframe.tracer.code.frames import Frame
 from stillframe.tracer.code.instructions import NULL
 from stillframe.tracer.code.operations import EXHAUSTED
 from stillframe.tracer.interpreter import Tracer, Yielded, handles
+from stillframe.tracer.kinds import is_a
 from stillframe.tracer.semantics.lookup import (
     class_attribute,
     defines,
@@ -85,7 +86,7 @@ def _resume(t: Tracer, generator: Generator, sent: Any = None, error: Any = None
 def _delegate(t: Tracer, frame: Frame, error: Any) -> tuple[bool, Any]:
     """Throw into the iterator that a `yield from` waits for. The result is as for `advance`."""
     iterator = t.use(next(slot for slot in reversed(frame.stack) if slot is not NULL))
-    name = "close" if isinstance(error, GeneratorExit) else "throw"
+    name = "close" if is_a(error, GeneratorExit) else "throw"
     if not defines(t, iterator, name):
         raise Raised(error)
     method = t.call(getattr, iterator, name)
@@ -114,7 +115,7 @@ def _generator_method(t: Tracer, descriptor: Any, generator: Any, /, *args: Any)
     if name == "close":
         return _close(t, generator)
     if name == "throw":
-        error = next((arg for arg in map(t.use, args) if isinstance(arg, BaseException)), None)
+        error = next((arg for arg in map(t.use, args) if is_a(arg, BaseException)), None)
         outcome = _resume(t, generator, error=t.call(args[0]) if error is None else error)
     else:
         outcome = _resume(t, generator, *args)
@@ -198,7 +199,7 @@ def _next(t: Tracer, iterator: Any, default: Any = MISSING, /) -> Any:
         if type(iterator) is Generator:
             return _generator_method(t, types.GeneratorType.__next__, iterator)
         method = class_attribute(t, type_of(t, iterator), "__next__")
-        if type(method) not in DESCRIPTORS and not isinstance(iterator, Steps):
+        if type(method) not in DESCRIPTORS and not is_a(iterator, Steps):
             return t.call(required(t, iterator, "__next__"))
         if t.entry(iterator) is not None:
             _from_outside(iterator)

@@ -12,6 +12,7 @@ import numpy as np
 from stillframe.runtime.array import Array
 from stillframe.runtime.plain import PlainArray
 from stillframe.tracer.interpreter import Tracer
+from stillframe.tracer.kinds import is_a
 from stillframe.tracer.values import (
     DESCRIPTORS,
     FIELDS,
@@ -41,7 +42,7 @@ def type_of(t: Tracer, value: Any) -> Any:
         if value.used is MISSING or value.used is value:
             return t.require_type(value)
         value = value.used
-    if isinstance(value, PlainArray):
+    if is_a(value, PlainArray):
         return value._python_type
     return _STANDS_FOR.get(type(value), type(value))
 
@@ -98,7 +99,7 @@ def bind(t: Tracer, found: Any, instance: Any, owner: type) -> Any:
         return t.call(getter, found, None if instance is MISSING else instance, owner)
     if instance is MISSING:
         return found
-    if isinstance(found, property):
+    if is_a(found, property):
         return t.call(t.field(found, "fget"), instance)
     if kind is _TUPLE_FIELD:
         return t.contents(instance)[found.__reduce__()[1][0]]
@@ -124,7 +125,7 @@ def required(t: Tracer, value: Any, name: str) -> Any:
 def refuse(t: Tracer, function: Any, *operands: Any) -> NoReturn:
     """Raise Python's own error for an operation that the operands' types do not define."""
     used = [t.use(operand) for operand in operands]
-    if not any(isinstance(each, Array) or type(each) in _STANDS_FOR for each in used):
+    if not any(is_a(each, Array) or type(each) in _STANDS_FOR for each in used):
         natively(function, *(each.value if type(each) is Ref else each for each in used))
     kinds = " and ".join(type_of(t, each).__name__ for each in used)
     raise would_raise(f"{function.__name__} is not defined for {kinds}")

@@ -12,6 +12,7 @@ from stillframe.tracer.code.flow import Cycle
 from stillframe.tracer.code.frames import Frame, Progress
 from stillframe.tracer.code.instructions import NULL
 from stillframe.tracer.interpreter import DECLINED, JOINED, LOOP, MOST_LAPS, Tracer, handles
+from stillframe.tracer.kinds import is_a
 from stillframe.tracer.reports import locate
 from stillframe.tracer.semantics.ranges import Counted
 from stillframe.tracer.semantics.rolling import Rolled, Roller
@@ -63,7 +64,7 @@ def _while(t: Tracer, frame: Frame, cycle: Cycle) -> Any:
 def _for(t: Tracer, frame: Frame, cycle: Cycle, iterator: Counted) -> Any:
     first_op, first_step, done, _ = _count_pass(t, frame, is_first=iterator.position == 0)
     remaining, spent = iterator.count - iterator.position, t.inputs.op_count - first_op
-    is_long = not isinstance(remaining, int) or remaining > (2 if spent > FEW_OPS else SHORT)
+    is_long = not is_a(remaining, int) or remaining > (2 if spent > FEW_OPS else SHORT)
     if is_long or (frame.site(cycle.header) in t.must_roll and remaining > 1):
         rolled = _roll(t, frame, cycle, iterator)
         if rolled is not None:
@@ -113,6 +114,6 @@ def _roll(t: Tracer, frame: Frame, cycle: Cycle, iterator: Counted | None) -> Ro
 def _is_better_unrolled(t: Tracer, frame: Frame, roller: Roller) -> bool:
     """Unrolling keeps Python's numbers constants, which can then index a list or steer a call."""
     count = roller.loop.count
-    if t.inputs.loops or not isinstance(count, int) or frame.site(frame.pc) in t.must_roll:
+    if t.inputs.loops or not is_a(count, int) or frame.site(frame.pc) in t.must_roll:
         return False
     return roller.leaves_numbers and count <= (LONG if roller.uses_arrays else MOST_LAPS // 10)

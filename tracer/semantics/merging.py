@@ -10,6 +10,7 @@ from stillframe.runtime.branching import Fork, mismatch
 from stillframe.runtime.forms import Form
 from stillframe.tracer.code.instructions import NULL
 from stillframe.tracer.interpreter import Tracer
+from stillframe.tracer.kinds import is_a
 from stillframe.tracer.values import MISSING, Ref, is_self_contained, same_constant
 
 DEAD: Any = object()  # a variable that this path never reads again, so that any value will do
@@ -28,7 +29,7 @@ def parts_of(t: Tracer, value: Any, since: int) -> dict[Any, Any] | None:
     """The items of a tuple, or of a list or dict made after the clock showed `since`."""
     birth = t.born.get(id(value))
     is_new = type(value) in (list, dict) and birth is not None and birth.clock > since
-    is_tuple = isinstance(value, tuple) and (type(value) is tuple or t.entry(value) is None)
+    is_tuple = is_a(value, tuple) and (type(value) is tuple or t.entry(value) is None)
     if not (is_new or is_tuple):
         return None
     return dict(value.items() if type(value) is dict else enumerate(value))
@@ -79,10 +80,10 @@ class _Merger:
         return self.done[id(a), id(b)]
 
     def _is_older(self, value: Any) -> bool:
-        if isinstance(value, Array):
+        if is_a(value, Array):
             return id(value) in self.t.outside
         birth = self.t.born.get(id(value))
-        return not isinstance(value, tuple) and (birth is None or birth.clock <= self.since)
+        return not is_a(value, tuple) and (birth is None or birth.clock <= self.since)
 
     def _combine(self, values: Sequence[Any]) -> Any:
         t, live = self.t, [value for value in values if value is not DEAD]

@@ -9,6 +9,7 @@ from stillframe.runtime.forms import Either
 from stillframe.runtime.numbers import Bool, Number
 from stillframe.runtime.plain import PlainScalar
 from stillframe.tracer.interpreter import DECLINED, Tracer, refines
+from stillframe.tracer.kinds import is_a
 from stillframe.tracer.semantics.arrays import leaf
 from stillframe.tracer.semantics.scalars import is_scalar
 from stillframe.tracer.values import SINGLETONS, unsupported
@@ -17,7 +18,7 @@ from stillframe.tracer.values import SINGLETONS, unsupported
 def _register(function: Any, ours: Any, arity: int) -> None:
     @refines(function)
     def compute(t: Tracer, *args: Any) -> Any:
-        arrays = [each for each in map(t.use, args) if isinstance(each, Array)]
+        arrays = [each for each in map(t.use, args) if is_a(each, Array)]
         if len(args) != arity or not arrays or not all(map(t.computes_with, arrays)):
             return DECLINED
         return leaf(t, ours, *args)
@@ -33,8 +34,8 @@ def _is(t: Tracer, a: Any, b: Any, /) -> Any:
     for value, other in ((a, b), (b, a)):
         if type(value) is Bool and type(t.use(other)) in (bool, Bool):
             return t.call(operator.eq, a, b)
-        if isinstance(value, Number | Either) and type(t.use(other)) not in SINGLETONS:
-            if is_scalar(t.use(other)) or isinstance(other, PlainScalar):
+        if is_a(value, Number | Either) and type(t.use(other)) not in SINGLETONS:
+            if is_scalar(t.use(other)) or is_a(other, PlainScalar):
                 raise unsupported("the identity of a number")
             return False
     return DECLINED
@@ -48,7 +49,7 @@ def _is_not(t: Tracer, a: Any, b: Any, /) -> Any:
 
 @refines(type, isinstance)
 def _class_of(t: Tracer, value: Any, /, *kinds: Any) -> Any:
-    if isinstance(value, Either):
+    if is_a(value, Either):
         raise unsupported("the class of a number that may be Python's or NumPy's")
     return DECLINED
 
@@ -76,7 +77,7 @@ def _register_extreme(function: Any, model: Any) -> None:
         values = [t.use(each) for each in (first, second, *more)]
         arrays = [each for each in values if not is_scalar(each)]
         kind = Array if t.frames[-1].capturing else PlainScalar
-        if not arrays or not all(isinstance(each, kind) for each in arrays):
+        if not arrays or not all(is_a(each, kind) for each in arrays):
             return DECLINED
         frame = t.invoke(model, values, {})
         frame.capturing = True

@@ -10,6 +10,7 @@ from stillframe.runtime.modes import Untraceable
 from stillframe.runtime.plain import PlainArray, PlainScalar
 from stillframe.tracer.code import operations
 from stillframe.tracer.interpreter import Tracer, handles
+from stillframe.tracer.kinds import is_a
 from stillframe.tracer.semantics.lookup import (
     class_attribute,
     defines,
@@ -43,10 +44,10 @@ def _binary(t: Tracer, function: Any, name: str, a: Any, b: Any, in_place: bool 
     forward, reflected = f"__{name}__", f"__{_MIRRORS.get(name, 'r' + name)}__"
     left, right = type_of(t, a), type_of(t, b)
     attempts = [(a, forward, b), (b, reflected, a)]
-    if isinstance(a, Array) or isinstance(b, Array):
+    if is_a(a, Array) or is_a(b, Array):
         attempts = _with_arrays(attempts, name)
         opts_out = t.use(class_attribute(t, right, "__array_ufunc__")) is None
-        if opts_out and isinstance(a, PlainArray) and not in_place:
+        if opts_out and is_a(a, PlainArray) and not in_place:
             del attempts[0]
     elif left is right and name not in _MIRRORS:
         del attempts[1]
@@ -61,7 +62,7 @@ def _binary(t: Tracer, function: Any, name: str, a: Any, b: Any, in_place: bool 
         result = NotImplemented if method is MISSING else t.call(method, other)
         if not _is_singleton(t, result, NotImplemented):
             return result
-        if isinstance(instance, PlainArray) and method is not MISSING:
+        if is_a(instance, PlainArray) and method is not MISSING:
             raise unsupported(f"an operator between an array and a {type_of(t, other).__name__}")
     if name in ("eq", "ne"):
         return _is(t, a, b) is (name == "eq")
@@ -74,13 +75,9 @@ def _with_arrays(attempts: list[tuple[Any, str, Any]], name: str) -> list[tuple[
     """Numbers and sequences leave the operation to the array."""
     (a, _, b), _ = attempts
     for sequence, count in ((a, b), (b, a)):
-        if (
-            name == "mul"
-            and isinstance(sequence, list | tuple | str)
-            and isinstance(count, PlainScalar)
-        ):
+        if name == "mul" and is_a(sequence, list | tuple | str) and is_a(count, PlainScalar):
             count._real("repeating a sequence")
-    is_text = isinstance(a.value if type(a) is Ref else a, str | bytes)
+    is_text = is_a(a.value if type(a) is Ref else a, str | bytes)
     if (is_scalar(a) and not is_text) or type(a) in (list, tuple):
         return attempts[1:]
     return attempts
@@ -142,7 +139,7 @@ def _truth(t: Tracer, value: Any = False, /) -> Any:
         return value
     if is_scalar(value):
         return t.use(fold(t, bool, value))
-    if isinstance(value, Array):
+    if is_a(value, Array):
         raise Untraceable(
             "data-dependent-branch",
             f"which way this goes depends on the value of a {value._data.type}, "
@@ -183,7 +180,7 @@ def _is(t: Tracer, a: Any, b: Any, /) -> bool:
         return True
     if type_of(t, a) is not type_of(t, b):
         return False
-    if isinstance(a, Array) and b._storage in a._storage.twins:
+    if is_a(a, Array) and b._storage in a._storage.twins:
         raise a._storage.unresolved()
     if type(a) is Bound or type(b) is Bound:
         return False
@@ -207,7 +204,7 @@ def _is_not(t: Tracer, a: Any, b: Any, /) -> bool:
 @handles(operator.getitem)
 def _getitem(t: Tracer, container: Any, key: Any, /) -> Any:
     container = t.use(container)
-    if isinstance(container, type) and not defines(t, container, "__getitem__"):
+    if is_a(container, type) and not defines(t, container, "__getitem__"):
         return t.invoke(t.call(getattr, container, "__class_getitem__"), (key,), {})
     if not defines(t, container, "__getitem__"):
         refuse(t, operator.getitem, container, key)
@@ -298,7 +295,7 @@ def _issubclass(t: Tracer, kind: Any, kinds: Any, /) -> Any:
     kind, kinds = plain(t, kind), plain(t, kinds)
     result = natively(issubclass, kind, kinds)
     # The answer changes when `__bases__` is set, or a virtual subclass is registered.
-    can_change = isinstance(kinds, abc.ABCMeta) or not any(map(is_builtin_type, (kind, kinds)))
+    can_change = is_a(kinds, abc.ABCMeta) or not any(map(is_builtin_type, (kind, kinds)))
     if can_change and kind is not kinds and id(kind) not in t.born and id(kinds) not in t.born:
         test = f"issubclass({t.script.identity(kind)}, {t.script.identity(kinds)})"
         meaning = f"{kind.__name__} is{' not' * (not result)} a {kinds.__name__}"

@@ -13,6 +13,7 @@ from stillframe.runtime.array import Array
 from stillframe.runtime.functions.table import as_size
 from stillframe.runtime.plain import PlainScalar
 from stillframe.tracer.interpreter import DECLINED, Tracer, refines
+from stillframe.tracer.kinds import is_a
 from stillframe.tracer.semantics.arrays import leaf, lift
 from stillframe.tracer.semantics.iteration import Steps
 from stillframe.tracer.values import MISSING, FreeRange, Ref, Remade, unknown_length
@@ -64,20 +65,20 @@ def _counted(t: Tracer, iterable: Any) -> Counted | None:
         source = FreeRange(source.start, source.stop, source.step)
     if type(source) is FreeRange:
         return _over_range(t, source)
-    if isinstance(source, Array) and source.ndim:
+    if is_a(source, Array) and source.ndim:
         return Counted(source.shape[0], lambda at: leaf(t, operator.getitem, source, lift(t, at)))
     return None
 
 
 def _size(t: Tracer, value: Any) -> Size | None:
     value = t.use(value)
-    if isinstance(value, Array):
-        is_allowed = isinstance(value, PlainScalar) or t.frames[-1].capturing
+    if is_a(value, Array):
+        is_allowed = is_a(value, PlainScalar) or t.frames[-1].capturing
         return (
             as_size(value) if is_allowed and value.dtype.kind in "iu" and not value.ndim else None
         )
     real = value.value if type(value) is Ref else value
-    if type(real) is not int and not isinstance(real, np.integer):
+    if type(real) is not int and not is_a(real, np.integer):
         return None
     return t.inputs.size_of(value) if type(value) is Ref else int(real)
 
@@ -85,7 +86,7 @@ def _size(t: Tracer, value: Any) -> Size | None:
 @refines(range)
 def _range(t: Tracer, *bounds: Any) -> Any:
     sizes: list[Any] = [_size(t, bound) for bound in bounds]
-    if not any(isinstance(size, Symbolic) for size in sizes) or None in sizes or len(sizes) > 3:
+    if not any(is_a(size, Symbolic) for size in sizes) or None in sizes or len(sizes) > 3:
         return DECLINED
     start, stop, step = (0, *sizes, 1) if len(sizes) == 1 else (*sizes, 1)[:3]
     return DECLINED if is_local(step) or not step else FreeRange(start, stop, int(step))

@@ -11,7 +11,7 @@ from stillframe.ir.sizes import at_least, is_local, larger
 from stillframe.runtime.branching import mismatch
 from stillframe.runtime.forms import Either, Form
 from stillframe.runtime.looping import Pass
-from stillframe.runtime.modes import grad_mode
+from stillframe.runtime.modes import current_modes
 from stillframe.runtime.numbers import Number, to_bool
 from stillframe.runtime.plain import PlainScalar
 from stillframe.runtime.tensor import Tensor
@@ -20,6 +20,7 @@ from stillframe.tracer.code.frames import Frame
 from stillframe.tracer.code.instructions import NULL
 from stillframe.tracer.code.operations import EXHAUSTED
 from stillframe.tracer.interpreter import JOINED, Tracer
+from stillframe.tracer.kinds import is_a
 from stillframe.tracer.semantics.branches import EXIT, Way, choose, end_pass
 from stillframe.tracer.semantics.merging import DEAD, describe, is_same, made_of, parts_of
 from stillframe.tracer.semantics.ranges import Counted
@@ -71,7 +72,7 @@ class Roller:
     def _trace_pass(self) -> None:
         t, frame, cycle, iterator = self.t, self.frame, self.cycle, self.iterator
         count = None if iterator is None else (iterator.count - iterator.position) // self.stride
-        self.loop, mode = Pass(count, t.step), grad_mode.get()
+        self.loop, mode = Pass(count, t.step), current_modes()
         self.order: list[Path] = []  # in which `loop` was given what it carries
         self.entry = {slot: self._map((slot,), x, self._carry) for slot, x in self.before.items()}
         writes = {key: (target, self.entry[key]) for key, target in self.targets.items()}
@@ -107,7 +108,7 @@ class Roller:
                 elif at >= len(frame.stack) or slot is not frame.stack[at]:
                     raise mismatch("the loop is left from inside a `with`, or with a value pending")
         t.frames[-1], self.clock = frame, arm.clock
-        if grad_mode.get() != mode:
+        if current_modes() != mode:
             raise mismatch("a pass leaves the gradient mode changed")
         for key, (target, _) in writes.items():
             if key not in self.targets:
@@ -145,7 +146,7 @@ class Roller:
         if parts is not None and type(old) is type(new) and list(self._parts(old)) == list(parts):
             if id(new) in self.containers:
                 raise mismatch(f"two names share a {type(new).__name__} that a pass makes")
-            self.containers |= set() if isinstance(new, tuple) else {id(new)}
+            self.containers |= set() if is_a(new, tuple) else {id(new)}
             self.opened.add(path)
             for key, part in self._parts(old).items():
                 self._compare((*path, key), part, parts[key])
@@ -153,12 +154,12 @@ class Roller:
         first, last = (Form.of(t.inputs.operand(value)) for value in (old, new))
         form = first and last and first.common(last)
         if form is None:
-            name = path[0] if isinstance(path[0], str) else path[0][1]
+            name = path[0] if is_a(path[0], str) else path[0][1]
             raise mismatch(
                 f"{name} is {describe(t, old)} before a pass and {describe(t, new)} after"
             )
         self.forms[path] = form
-        if isinstance(new, Tensor) and new.requires_grad and not old.requires_grad:
+        if is_a(new, Tensor) and new.requires_grad and not old.requires_grad:
             self.tracked.add(path)
 
     def _find_rotation(self) -> bool:
@@ -215,7 +216,7 @@ class Roller:
             final, result = Form.of(t.inputs.operand(t.use(value))), values[path]
             assert final is not None
             kept = final.kind, *final.weak_kinds
-            while loop.is_sure and isinstance(result, Either) and result.weak_kind not in kept:
+            while loop.is_sure and is_a(result, Either) and result.weak_kind not in kept:
                 result = result.strong
             return result
 
@@ -240,7 +241,7 @@ class Roller:
 
 
 def _is_memory(value: Any) -> bool:
-    return hasattr(type(value), "_write") and not isinstance(value, PlainScalar)
+    return hasattr(type(value), "_write") and not is_a(value, PlainScalar)
 
 
 def _period(moved: dict[int, int], start: int) -> int:

@@ -13,6 +13,7 @@ from stillframe.runtime.array import Array
 from stillframe.runtime.modes import Untraceable
 from stillframe.tracer.code import operations
 from stillframe.tracer.interpreter import Tracer, handles
+from stillframe.tracer.kinds import is_a
 from stillframe.tracer.script import tuple_of
 from stillframe.tracer.semantics.lookup import methods_of
 from stillframe.tracer.values import (
@@ -51,7 +52,7 @@ def plain(t: Tracer, value: Any, leaf: Callable[[Any], Any] | None = None) -> An
     """Builtin data made real all the way down. `leaf` converts free numbers and arrays."""
     value = t.use(value)
     kind: Any = type(value)
-    if kind is Ref or isinstance(value, Array):
+    if kind is Ref or is_a(value, Array):
         if leaf is not None:
             return leaf(value)
         return t.pin(value) if kind is Ref else value._real("this operation")
@@ -84,10 +85,10 @@ def fold(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
             result = natively(function, *real_args, **real_kwargs)
     except Raised as raised:
         list(map(t.pin, free))
-        if isinstance(raised.error, FloatingPointError):
+        if is_a(raised.error, FloatingPointError):
             raise Untraceable("warning", f"NumPy warns here: {raised.error}") from None
         raise
-    if isinstance(result, np.ndarray):
+    if is_a(result, np.ndarray):
         raise unsupported(f"an array from {function.__name__}")
     if not free:
         return result
@@ -131,7 +132,7 @@ def _as_size(t: Tracer, function: Any, args: list[Any]) -> Size | None:
 
 
 def from_size(t: Tracer, size: Size) -> Any:
-    if not isinstance(size, Symbolic):
+    if not is_a(size, Symbolic):
         return size
     ref = t.read(example(size), str(size), str(size), lazy=True)
     ref.free, ref.trusted, ref.size = True, True, size

@@ -9,6 +9,7 @@ from typing import Any
 from stillframe.runtime.modes import Untraceable
 from stillframe.tracer.code import operations
 from stillframe.tracer.interpreter import Tracer, handles
+from stillframe.tracer.kinds import is_a
 from stillframe.tracer.semantics.attributes import attribute
 from stillframe.tracer.semantics.lookup import class_attribute, defines, type_of
 from stillframe.tracer.semantics.scalars import plain
@@ -65,7 +66,7 @@ def _load_cell(t: Tracer, cell: Any, name: str, is_free: bool) -> Any:
 def _import_name(t: Tracer, scope: Any, name: str, level: Any, names: Any) -> Any:
     """Importing what is already loaded only looks it up."""
     modules, names = t.adopt(sys.modules, "sys.modules"), plain(t, names)
-    if plain(t, level) != 0 or not isinstance(t.use(t.item(modules, name)), ModuleType):
+    if plain(t, level) != 0 or not is_a(t.use(t.item(modules, name)), ModuleType):
         raise unsupported(f"loading the module {name}")
     module = t.item(modules, name if names else name.partition(".")[0])
     if any(attribute(t, module, each) is MISSING for each in names or ()):
@@ -109,7 +110,7 @@ def _super(t: Tracer, owner: Any = MISSING, instance: Any = MISSING, /) -> Super
         if first in code.co_cellvars:
             instance = _load_cell(t, instance, first, False)
     owner, instance = t.use(owner), t.use(instance)
-    orders = type_of(t, instance).__mro__ + (instance.__mro__ if isinstance(instance, type) else ())
+    orders = type_of(t, instance).__mro__ + (instance.__mro__ if is_a(instance, type) else ())
     if instance is MISSING or owner not in orders:
         raise would_raise("super() needs an instance or a subclass of its first argument")
     return Super(owner, instance)
@@ -125,7 +126,7 @@ def _build_class(t: Tracer, body: Any, name: Any, /, *bases: Any) -> type:
     """Only classes whose making runs no code: the tracer creates them natively."""
     parents = tuple(map(t.use, bases))
     for parent in parents:
-        hook = class_attribute(t, parent, "__init_subclass__") if isinstance(parent, type) else None
+        hook = class_attribute(t, parent, "__init_subclass__") if is_a(parent, type) else None
         if type(parent) not in (type, abc.ABCMeta) or hook is not vars(object)["__init_subclass__"]:
             raise unsupported("a class statement with a metaclass or __init_subclass__")
     frame = t.invoke(body, (), {})

@@ -15,6 +15,7 @@ import numpy as np
 
 from stillframe.runtime.plain import PlainArray, PlainScalar
 from stillframe.tracer.interpreter import Tracer, handles
+from stillframe.tracer.kinds import is_a
 from stillframe.tracer.semantics.calls import SUBSTITUTES
 from stillframe.tracer.semantics.lookup import class_attribute, defines, special
 from stillframe.tracer.semantics.scalars import is_scalar
@@ -79,7 +80,7 @@ def _cached_property(t: Tracer, _: Any, descriptor: Any, instance: Any, owner: A
         return descriptor
     name = t.key(t.call(getattr, descriptor, "attrname"))
     namespace = t.instance_dict(t.use(instance))
-    if name is None or namespace is None or isinstance(t.use(instance), type):
+    if name is None or namespace is None or is_a(t.use(instance), type):
         raise would_raise("a cached_property has nowhere to keep its value")
     if t.item(namespace, name) is MISSING:
         t.set_item(namespace, name, t.call(t.call(getattr, descriptor, "func"), instance))
