@@ -17,7 +17,8 @@ from stillframe.ir.op import Elementwise, Op, Rule, Value
 from stillframe.ir.ops.elementwise import add, cast, where
 from stillframe.ir.ops.reductions import reduce_sum
 from stillframe.ir.ops.views import reshape
-from stillframe.ir.types import ArrayType
+from stillframe.ir.sizes import Shape
+from stillframe.ir.types import DType
 
 # Adds two gradients. Unlike `add`, it promises nothing about the sign of a zero.
 accumulate = Elementwise(
@@ -203,20 +204,15 @@ class OpStep(Step):
         out: Value,
         save: Callable[[Value], Saved],
     ) -> None:
-        super().__init__(edges)
-        self.op, self.attrs = op, attrs
-        self.types = [ArrayType(each.dtype, each.shape) for each in operands]
+        self.edges, self.serial, self.op, self.attrs = edges, next_serial(), op, attrs
+        self.types = [(each.dtype, each.shape) for each in operands]
+        self.rules, names = _plan(op, tuple([edge is not None for edge in edges]))
         saved: dict[str, Any] = {}
-        for position, edge in enumerate(edges):
-            for name in () if edge is None else _parameters(rule_for(op, position)):
-                if name in saved:
-                    continue
-                if name in _OPERAND_NAMES:
-                    saved[name] = save(operands[_OPERAND_NAMES[name]])
-                elif name == "out":
-                    saved[name] = save(out)
-                elif name == "indices":
-                    saved[name] = [save(index) for index in operands[len(op.grads) :]]
+        for name in names:
+            if name == "indices":
+                saved[name] = [save(index) for index in operands[len(op.grads) :]]
+            else:
+                saved[name] = save(out if name == "out" else operands[_OPERAND_NAMES[name]])
         self.saved: dict[str, Any] | None = saved
 
     def backward(self, grads: Mapping[int, Value], walk: Walk) -> list[Value | None]:
@@ -225,7 +221,7 @@ class OpStep(Step):
         if not self.op.grads:
             name = self.attrs.get("function", self.op.name)
             raise NotImplementedError(f"{name} has no gradient; detach() its operands")
-        known = {**self.attrs, "g": grads[0], "shapes": [each.shape for each in self.types]}
+        known = {**self.attrs, "g": grads[0], "shapes": [shape for _, shape in self.types]}
         for name, held in self.saved.items():
             is_list = name == "indices"
             known[name] = [each.restore(walk) for each in held] if is_list else held.restore(walk)
@@ -234,19 +230,28 @@ class OpStep(Step):
                 known[name]._edge = None if edge is None else Result(Identity([edge]), 0)
         if self.saved:
             walk.used.append(self)
-        results: list[Value | None] = []
-        # Backwards, so that the rules of a write read from `g` before they overwrite part of it.
-        for position, (edge, wanted) in reversed(list(enumerate(zip(self.edges, self.types)))):
-            rule = None if edge is None else rule_for(self.op, position)
-            known["position"], known["shape"] = position, wanted.shape
-            results.append(rule and _fit(rule(*(known[n] for n in _parameters(rule))), wanted))
-        return results[::-1]
+        results: list[Value | None] = [None] * len(self.edges)
+        for position, rule, parameters in self.rules:
+            dtype, shape = self.types[position]
+            known["position"], known["shape"] = position, shape
+            results[position] = _fit(rule(*[known[name] for name in parameters]), dtype, shape)
+        return results
 
     def release(self) -> None:
         self.saved = None
 
     def __repr__(self) -> str:
         return f"<gradient of {self.op}>"
+
+
+@functools.cache
+def _plan(op: Op, wanted: tuple[bool, ...]) -> tuple[list[Any], list[str]]:
+    """Each rule that will run, with its position and parameters; and the values that they name."""
+    rules = [(at, rule_for(op, at)) for at, is_wanted in enumerate(wanted) if is_wanted]
+    # Backwards, so that the rules of a write read from `g` before they overwrite part of it.
+    calls = [(at, rule, _parameters(rule)) for at, rule in reversed(rules) if rule]
+    names = dict.fromkeys(name for _, _, parameters in calls for name in parameters)
+    return calls, [name for name in names if name in (*_OPERAND_NAMES, "out", "indices")]
 
 
 def rule_for(op: Op, position: int) -> Rule | None:
@@ -264,10 +269,10 @@ def _parameters(rule: Rule | None) -> tuple[str, ...]:
     return tuple(inspect.signature(rule).parameters) if rule else ()
 
 
-def _fit(grad: Value, wanted: ArrayType) -> Value:
+def _fit(grad: Value, dtype: DType, shape: Shape) -> Value:
     """Undo the broadcasting and the cast that an operand went through."""
-    if grad.shape != wanted.shape:
-        padded = (1,) * (len(grad.shape) - len(wanted.shape)) + wanted.shape
+    if grad.shape != shape:
+        padded = (1,) * (len(grad.shape) - len(shape)) + shape
         axes = tuple(a for a, size in enumerate(padded) if size == 1 and grad.shape[a] != 1)
-        grad = reshape(reduce_sum(grad, axes=axes) if axes else grad, to=wanted.shape)
-    return grad if grad.dtype == wanted.dtype else cast(grad, dtype=wanted.dtype)
+        grad = reshape(reduce_sum(grad, axes=axes) if axes else grad, to=shape)
+    return grad if grad.dtype == dtype else cast(grad, dtype=dtype)

@@ -231,7 +231,31 @@ class Repeat(_OnRegions):
     moves: dict[Buffer, Buffer]  # after a pass, each key takes over the memory of its value
 
 
-Step: TypeAlias = Loop | Product | Compress | Barrier | Call | Branch | Repeat
+@dataclass(eq=False)
+class Bands:
+    """Loops whose outermost axes each divide into `count` rows. `height` rows go through all."""
+
+    loops: list[Loop]
+    count: Size
+    height: int
+    private: dict[Buffer, int]  # the elements in a row of each buffer that only these loops use
+    seeds: Sequence[Seed] = ()
+
+    def reads(self) -> set[Buffer]:
+        return {
+            each for loop in self.loops for each in loop.reads() if each.memory not in self.private
+        }
+
+    def writes(self) -> list[Buffer]:
+        return [
+            each for loop in self.loops for each in loop.writes() if each.memory not in self.private
+        ]
+
+    def may_fail(self) -> bool:
+        return False
+
+
+Step: TypeAlias = Loop | Bands | Product | Compress | Barrier | Call | Branch | Repeat
 
 
 @dataclass

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from stillframe.ir.sizes import Size, example, is_local
 from stillframe.ir.types import dense_strides
-from stillframe.kernels.loops import Buffer, Loop, Program, Region, Step, copy_loop, flatten
+from stillframe.kernels.loops import Bands, Buffer, Loop, Program, Region, Step, copy_loop, flatten
 
 _WORTH_MOVING = 256  # bytes; fewer are copied
 
@@ -85,6 +85,7 @@ def _in_step(step: Step, old: Buffer, new: Buffer) -> bool:
             return False
         if base.buffer.memory is old and not base.is_whole:
             return False
+    assert not isinstance(step, Bands)  # which are formed later
     if not isinstance(step, Loop):
         return all(region.buffer.memory is not old for region in step.operands)
     if step.fold:

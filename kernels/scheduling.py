@@ -10,6 +10,7 @@ from stillframe.ir.ops.indexing import scatter
 from stillframe.ir.ops.sources import constant
 from stillframe.ir.ops.views import afresh, update
 from stillframe.ir.sizes import Size, Symbol, product, symbols_in
+from stillframe.kernels.banding import band
 from stillframe.kernels.loops import (
     Barrier,
     Bind,
@@ -35,6 +36,7 @@ def schedule(graph: Graph, renders: Callable[[Node], bool]) -> Program:
     for value, node in zip(values[len(outputs) :], graph.writes):
         placement.write_input(value, inputs[graph.inputs.index(node)])
     program.steps = placement.finish()
+    band(program)
     plan_arena(program)
     return program
 

@@ -31,6 +31,8 @@ from stillframe.ir.types import DType, dense_strides, restride
 from stillframe.runtime import devices
 from stillframe.runtime.modes import Untraceable, open_recording, recording
 
+_HOST = frozenset({np.ndarray})
+
 
 class Storage:
     """Memory that several arrays may show."""
@@ -211,20 +213,25 @@ class Array:
             out._share(operands[0], (Hop(op, attrs["to"]),))
         return out
 
+    def _shortcut(self, op: Op, args: Sequence[Any], out: Any) -> Any:
+        """A ufunc's result, if it can be had with no thought of promotion or devices."""
+
     def _apply_in_layout(self, op: Op, operands: Sequence[Array], attrs: Mapping[str, Any]) -> Self:
         """As `_apply`, for ops whose result NumPy lays out in the memory order of the operands."""
         return self._apply(op, operands, attrs)
 
     def _compute(self, op: Op, values: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
-        xp, device = np, self.device
+        if type(self._data) is np.ndarray and _HOST.issuperset(map(type, values)):
+            data = op.array(np, *values, **attrs)
+            return data if isinstance(op, View) else np.asarray(data, order="C")
+        device = self.device
         for value in values:
             if devices.device_of(value) != device:
                 raise ValueError(
                     f"{op} got arrays on {device} and on {devices.device_of(value)}; "
                     "move one with .to(device)"
                 )
-        if device != devices.CPU:
-            xp = devices.namespace(device)
+        xp = devices.namespace(device)
         data = devices.run_on(device, op.array, *values, **attrs)
         # Computed results are row-major, as a graph's are, so both agree on what reshape shares.
         return data if isinstance(op, View) else xp.asarray(data, order="C")

@@ -29,7 +29,8 @@ _OPERANDS = (Array, int, float, complex, np.generic, list, tuple, Symbolic, Free
 
 def _binary(function: Any, swapped: bool = False, in_place: bool = False) -> _Method:
     if isinstance(function, np.ufunc):
-        function = functools.partial(ufuncs.apply, function, "__call__")
+        general = functools.partial(ufuncs.apply, function, "__call__")
+        function = general if function.nout > 1 else functools.partial(elementwise.call, function)
 
     def method(self: Any, other: Any) -> Any:
         if not isinstance(other, _OPERANDS) and not devices.is_array(other):

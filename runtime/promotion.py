@@ -53,9 +53,11 @@ def arrays_in(value: object) -> Iterator[Array]:
 
 def leader(*values: object) -> Array:
     """The operand whose class and device the result takes: a Tensor, if there is one."""
+    if values and isinstance(values[0], Array) and hasattr(values[0], "_leaf"):
+        return values[0]
     found = None
     for array in arrays_in(values):
-        if hasattr(array, "requires_grad"):
+        if hasattr(array, "_leaf"):
             return array
         found = array
     return open_recording().blank() if found is None else found
@@ -80,6 +82,12 @@ def result_dtype(like: Array, values: Sequence[Any]) -> DType:
 
 def as_array(value: Any, like: Array | None = None, dtype: Any = None) -> Any:
     """`np.asarray` for the class of `like`."""
+    if (
+        hasattr(value, "_leaf")
+        and (like is None or hasattr(like, "_leaf"))
+        and (dtype is None or value.dtype == dtype)
+    ):
+        return value  # a Tensor that is already as wanted
     like = leader(value) if like is None else like
     if type(value) in PYTHON_KINDS:
         return _number(

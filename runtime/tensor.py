@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from stillframe.ir.autodiff import Edge, Maybe, OpStep, Result, Step, Walk, grad_of, rule_for
 from stillframe.ir.graph import Node
 from stillframe.ir.op import Elementwise, Op
-from stillframe.ir.ops.elementwise import where
+from stillframe.ir.ops.elementwise import BY_UFUNC, where
 from stillframe.ir.ops.views import Path, follow, follow_array, update
 from stillframe.ir.sizes import equal
 from stillframe.ir.types import ArrayType, DType, same_shape
 from stillframe.runtime import devices
-from stillframe.runtime.array import Array, check_updatable
+from stillframe.runtime.array import Array, Storage, check_updatable
 from stillframe.runtime.functions import NUMPY, creation, elementwise, ufuncs
 from stillframe.runtime.functions.library import LIBRARY, check_constant
 from stillframe.runtime.methods import NDArrayLike
@@ -171,10 +171,49 @@ class Tensor(NDArrayLike):
                 out._record(op, edges, operands, attrs)
         return out
 
+    def _shortcut(self, op: Any, args: Sequence[Any], out: Any) -> Any:
+        """The commonest eager call: floats of one dtype on the CPU, and Python's numbers."""
+        dtype = self._data.dtype
+        if type(self._data) is not np.ndarray or dtype.kind != "f" or recompute_mode.get():
+            return None
+        values, edges, is_tracked = [], [], False
+        for x in args:
+            edge = None
+            if type(x) is not float and type(x) is not int:
+                if not isinstance(x, Tensor) or type(x._data) is not np.ndarray:
+                    return None
+                edge, x = x if x._leaf else x._edge if x._base is None else x._tape_edge(), x._data
+                is_tracked |= edge is not None
+                if x.dtype is not dtype:
+                    return None
+            values.append(x)
+            edges.append(edge)
+        is_tracked = is_tracked and grad_mode.get()
+        if out is not None:
+            storage = self._storage
+            if (
+                out is not self
+                or is_tracked
+                or self._base is not None
+                or self._untracked_view
+                or storage.keepers
+            ):
+                return None
+            op.ufunc(*values, out=self._data)
+            storage.version += 1
+            return self
+        result = object.__new__(Tensor)
+        result._data = data = np.asarray(op.ufunc(*values), order="C")
+        result._storage = Storage(data)
+        if is_tracked and data.dtype.kind == "f":
+            operands = [x if isinstance(x, Tensor) else Tensor(np.array(x, dtype)) for x in args]
+            result._record(op, edges, operands, {})
+        return result
+
     def _record(self, op: Op, edges: list[Any], operands: Any, attrs: Mapping[str, Any]) -> None:
         if self.dtype.kind == "c":
             raise NotImplementedError("complex tensors have no gradients; detach() first")
-        if op.grads:
+        if None in op.grads or 0 < len(op.grads) < len(edges):
             edges = [edge if rule_for(op, at) else None for at, edge in enumerate(edges)]
         self._edge = Result(OpStep(op, edges, operands, attrs, self, save), 0)
         if self._recompute:
@@ -285,6 +324,8 @@ class Tensor(NDArrayLike):
         return self._real("DLPack").__dlpack_device__()
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        if method == "__call__" and ufunc in BY_UFUNC:
+            return elementwise.call(ufunc, *args, **kwargs)
         result = ufuncs.apply(ufunc, method, *args, **kwargs)
         if result is NotImplemented:
             return self._through_numpy(getattr(ufunc, method), ufunc.__name__, args, kwargs)

@@ -1,4 +1,4 @@
-"""Exponentials, logarithms, sines and cosines as straight-line vector arithmetic.
+"""Exponentials, logarithms, powers, sines and cosines as straight-line vector arithmetic.
 
 Each is within 4 ULP, with or without fused multiply-add. Each raises divide, overflow or invalid
 only where the C library would, even in the lanes that it leaves to the C library.
@@ -207,17 +207,23 @@ def _tanh(code: Function, x: Value) -> Estimate:
 # Logarithms
 
 
-def _log_parts(code: Function, x: Value) -> tuple[Value, Value]:
-    """n and log(m), where `x = 2**n * m` and m is near 1. Any bits at all give finite results."""
+def _split_exponent(code: Function, x: Value) -> tuple[Value, Value]:
+    """n and m - 1, where `x = 2**n * m` and m is near 1. Any bits at all give finite results."""
     form = _FORMATS[x.dtype]
     least = int(np.array(math.sqrt(0.5), x.dtype).view(form.integer))
     n = (_bits(x) - least) >> form.fraction_bits
     f = code.convert("bitcast", _bits(x) - (n << form.fraction_bits), x.dtype) - 1
+    return code.convert("sitofp", _narrow(n, INT), x.dtype), f
+
+
+def _log_parts(code: Function, x: Value) -> tuple[Value, Value]:
+    """n and log(m)."""
+    form, (n, f) = _FORMATS[x.dtype], _split_exponent(code, x)
     # log(1 + f) = 2 * atanh(s). Writing 2 * s as f - s * f keeps the leading term exact.
     s = f / (f + 2)
     square = s * s
     log_m = _fma(s, _fma(square, _polynomial(square, form.log), -f), f)
-    return code.convert("sitofp", _narrow(n, INT), x.dtype), log_m
+    return n, log_m
 
 
 def _narrow(n: Value, dtype: DType) -> Value:
@@ -253,7 +259,17 @@ def _log2(code: Function, x: Value) -> Estimate:
 def _log10(code: Function, x: Value) -> Estimate:
     n, log_m = _log_parts(code, x)
     y = _add_multiple(n, _FORMATS[x.dtype].log10_2, log_m * math.log10(math.e))
-    return Estimate(y, _not_normal(x))
+    return Estimate(y, _not_normal(x) | _nearly_whole(y))
+
+
+def _nearly_whole(y: Value) -> Value:
+    """Where the true result may be an integer, which a program may rely on."""
+    code = y.code
+    miss = code.intrinsic("fabs", y - code.intrinsic("rint", y))
+    near: Value = (miss != 0) & (
+        miss <= code.intrinsic("fabs", y) * (4 * float(np.finfo(y.dtype).eps))
+    )
+    return near
 
 
 def _log1p(code: Function, x: Value) -> Estimate:
@@ -264,6 +280,49 @@ def _log1p(code: Function, x: Value) -> Estimate:
     n, log_m = _log_parts(code, rounded)
     y = _add_multiple(n, _FORMATS[x.dtype].ln_2, log_m + lost)
     return Estimate(code.intrinsic("copysign", y, x), unusual)
+
+
+# Powers
+
+
+def _pow(code: Function, x: Value, y: Value) -> Estimate:
+    is_whole, vanishes = code.intrinsic("rint", y) == y, (x == 0) & (y > 0)
+    base = code.intrinsic("fabs", x)
+    unusual = (_not_normal(base) & ~vanishes) | ((x < 0) & ~is_whole)
+    unusual |= ~(code.intrinsic("fabs", y) < _LARGEST_ANGLE)
+    base, y = code.where(unusual | vanishes, 1, base), code.where(unusual, 1, y)
+    if x.dtype == _DOUBLE:
+        size, is_rough = _double_power(code, base, y)
+        unusual |= is_rough | _nearly_whole(size) | (is_whole & (code.intrinsic("rint", x) == x))
+    else:
+        base, exponent = (code.convert("fpext", each, _DOUBLE) for each in (base, y))
+        size = _exp(code, exponent * _log(code, base).value).value
+        size = code.convert("fptrunc", size, x.dtype)
+    size = code.where(vanishes, 0, size)
+    is_odd = is_whole & (code.intrinsic("rint", y * 0.5) != y * 0.5)
+    return Estimate(code.where(is_odd, code.intrinsic("copysign", size, x), size), unusual)
+
+
+def _double_power(code: Function, x: Value, y: Value) -> tuple[Value, Value]:
+    """The logarithm is a sum of two doubles, which serves while `y` does not magnify its error."""
+
+    def exact(a: Value, b: Operand, c: Operand) -> Value:
+        return code.intrinsic("fma", a, b, c)
+
+    n, f = _split_exponent(code, x)
+    below = f + 2
+    s = f / below
+    s_rest = (exact(-s, below, f) - s * (f - (below - 2))) / below
+    series = s * s * s * _polynomial(s * s, [2 / (2 * k + 3) for k in range(11)])
+    ln_2, ln_2_rest = _FORMATS[_DOUBLE].ln_2
+    head = n * ln_2 + 2 * s
+    rest = (n * ln_2 - head + 2 * s) + (n * ln_2_rest + 2 * s_rest * (1 + s * s))
+    high = head + series
+    low = (head - high + series) + rest
+    product = y * high
+    is_rough = code.intrinsic("fabs", product) > _SATURATED
+    size = _exp(code, code.where(is_rough, 0, product)).value
+    return exact(size, exact(y, high, -product) + y * low, size), is_rough
 
 
 # Sine and cosine
@@ -289,7 +348,8 @@ def _wave(code: Function, x: Value, odd: bool) -> Estimate:
     return Estimate(code.convert("bitcast", _bits(y) ^ (sign & (-1 << top)), x.dtype), unusual)
 
 
-FORMS: dict[str, Callable[[Function, Value], Estimate]] = {
+FORMS: dict[str, Callable[..., Estimate]] = {
+    "pow": _pow,
     "exp": _exp,
     "exp2": _exp2,
     "expm1": _expm1,

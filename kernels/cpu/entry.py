@@ -7,6 +7,7 @@ from typing import Any
 from stillframe.ir.sizes import Symbol, product
 from stillframe.ir.types import BOOL
 from stillframe.kernels.cpu import nests
+from stillframe.kernels.cpu.bands import Banded
 from stillframe.kernels.cpu.builder import INT, POINTER, Module, Value
 from stillframe.kernels.cpu.callbacks import LibraryCall, report_faults
 from stillframe.kernels.cpu.compress import Search
@@ -15,6 +16,7 @@ from stillframe.kernels.cpu.matmul import Matmul
 from stillframe.kernels.cpu.support import faults, is_null
 from stillframe.kernels.cpu.workspace import Workspace, aligned
 from stillframe.kernels.loops import (
+    Bands,
     Bind,
     Branch,
     Buffer,
@@ -180,7 +182,7 @@ class Entry(Workspace):
     def _fold_in_parts(self, nest: nests.Nest) -> None:
         fold, ((place, _, _),) = nest.loop.fold, nest.loop.stores
         assert fold is not None
-        start = nests.start_of(self, fold, place.dtype)
+        start = nest.start(self)
         partials = self.reserve(start.dtype, nests.PARTIALS)
         self.store(self.splat(start, nests.PARTIALS), partials)
         self._launch(nest.kernel, self._grain(nest.kernel, nests.PARTIALS), partials=partials)
@@ -194,7 +196,9 @@ class Entry(Workspace):
         self.fail_if(self.call("call_back", BOOL, self.object(function), arguments))
 
 
-def _render(module: Module, step: Step) -> nests.Nest | Matmul | Search | None:
+def _render(module: Module, step: Step) -> nests.Nest | Banded | Matmul | Search | None:
+    if isinstance(step, Bands):
+        return Banded(module, step)
     if isinstance(step, Loop):
         empty = any(size == 0 for axis, size in enumerate(step.shape) if axis not in step.axes)
         return None if empty or nests.is_scalar(step) else nests.Nest(module, step)

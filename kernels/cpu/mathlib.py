@@ -20,14 +20,14 @@ def apply(code: Function, function: str, *args: Value) -> Value:
     return by_lane(code, function, *args)
 
 
-def _by_vector(code: Function, function: str, x: Value) -> Value:
-    value, unusual = _VECTOR_FORMS[function](code, x)
+def _by_vector(code: Function, function: str, *args: Value) -> Value:
+    value, unusual = _VECTOR_FORMS[function](code, *args)
     if unusual is None:
         return value
     result = code.variable(value)
     with code.when(code.any(unusual), rare=True):
         # The other lanes keep their values, so that no result depends on its neighbours.
-        result.set(code.where(unusual, by_lane(code, function, x), value))
+        result.set(code.where(unusual, by_lane(code, function, *args), value))
     return result.get()
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,21 +11,17 @@ import numpy as np
 from stillframe.ir.op import Reduction
 from stillframe.ir.ops.reductions import reduce_sum
 from stillframe.ir.sizes import Size, example, product
-from stillframe.ir.types import INDEX, DType
+from stillframe.ir.types import BOOL, INDEX
+from stillframe.kernels.axes import Axis, accesses, collapse
 from stillframe.kernels.cpu.builder import Function, Module, Value
 from stillframe.kernels.cpu.kernel import Emitter, Kernel
 from stillframe.kernels.cpu.pairs import PART_OF
 from stillframe.kernels.loops import Affine, Apply, Expr, Literal, Loop, Place, Position, Store
 
 PARTIALS = 64  # the most pieces that a reduction of a whole array is cut into
+_SHORT_STEPS = (1, -1, 2)  # which are worth loading whole and shuffling
+_SHORT_SUM = 4096
 _FEW_ROWS, _WIDE, _STRIP = 32, 128, 1024
-
-
-class _Axis(NamedTuple):
-    """Adjacent axes that every access walks as one. `number` is the innermost of them."""
-
-    number: int
-    extent: Size
 
 
 class _Lanes(NamedTuple):
@@ -37,18 +33,18 @@ class _Lanes(NamedTuple):
 
 
 class Nest:
-    def __init__(self, module: Module, loop: Loop) -> None:
+    def __init__(self, module: Module, loop: Loop, in_parts: bool = False) -> None:
+        """With `in_parts`, the kernel takes a range of its tasks however little work it has."""
         self.loop = loop
         self.expressions = [*loop.expressions(), *(store.place for store in loop.stores)]
-        self.accesses = [e.position for e in self.expressions if isinstance(e, Place | Position)]
-        self.kept = self._collapse(a for a in range(len(loop.shape)) if a not in loop.axes)
-        self.folded = self._collapse(loop.axes)
+        self.accesses = accesses(loop)
+        self.kept, self.folded = collapse(loop)
         sizes = (PART_OF.get(e.dtype, e.dtype).itemsize for e in self.expressions)
         self.width = module.target.vector_bytes // max(4, *sizes)
-        outer, *inner = self.kept + self.folded or [_Axis(-1, 1)]
+        outer, *inner = self.kept + self.folded or [Axis(-1, 1)]
         cost = sum(map(_cost, self.expressions))
         self.kernel = Kernel(module, outer.extent, product(a.extent for a in inner) * cost)
-        self.kernel.shared &= not loop.ordered
+        self.kernel.shared = in_parts or (self.kernel.shared and not loop.ordered)
         self.outer, self.k = outer, Emitter(self.kernel)
         if loop.fold is None:
             self._map()
@@ -62,32 +58,28 @@ class Nest:
         """Each task then stores its share of the result, for the caller to combine."""
         return self.kernel.shared and not self.kept
 
-    def _collapse(self, numbers: Iterable[int]) -> list[_Axis]:
-        axes: list[_Axis] = []
-        for number in numbers:
-            extent = self.loop.shape[number]
-            if extent == 1:
-                continue
-            if axes and all(
-                at.strides[axes[-1].number] == at.strides[number] * extent for at in self.accesses
-            ):
-                extent = extent * axes.pop().extent
-            axes.append(_Axis(number, extent))
-        return axes
-
-    def _unit(self, axes: Sequence[_Axis]) -> int:
+    def _unit(self, axes: Sequence[Axis]) -> int:
         """How well vectors suit the innermost of these axes."""
         strides = [load.position.strides[axes[-1].number] for load in self.loop.loads()]
-        return sum(1 if stride == 1 else 0 if stride == 0 else -1 for stride in strides)
+        return sum(1 if stride in (1, -1) else 0 if stride == 0 else -1 for stride in strides)
+
+    def start(self, code: Function) -> Value:
+        """A long float32 sum stays as accurate as NumPy's pairwise one by running in float64."""
+        fold, dtype = self.loop.fold, self.loop.stores[0].place.dtype
+        assert fold is not None
+        terms = product(axis.extent for axis in self.folded)
+        is_long = not isinstance(terms, int) or terms > _SHORT_SUM
+        is_wide = fold is reduce_sum and dtype.kind in "fc" and is_long
+        return code.const(fold.start(dtype), np.promote_types(dtype, float) if is_wide else dtype)
 
     # Iteration
 
-    def _bounds(self, axis: _Axis) -> tuple[Any, Any]:
+    def _bounds(self, axis: Axis) -> tuple[Any, Any]:
         return self.kernel.bounds if axis is self.outer else (0, self.kernel.size(axis.extent))
 
     @contextlib.contextmanager
     def _loops(
-        self, axes: Sequence[_Axis], index: Mapping[int, Value]
+        self, axes: Sequence[Axis], index: Mapping[int, Value]
     ) -> Iterator[dict[int, Value]]:
         with contextlib.ExitStack() as stack:
             yield {
@@ -95,9 +87,9 @@ class Nest:
                 **{a.number: stack.enter_context(self.kernel.loop(*self._bounds(a))) for a in axes},
             }
 
-    def _lane_count(self, axis: _Axis) -> int:
+    def _lane_count(self, axis: Axis) -> int:
         """Several registers at once hide latency, unless they would spill or go unused."""
-        simple = all(at.strides[axis.number] in (0, 1) for at in self.accesses)
+        simple = all(at.strides[axis.number] in (0, 1, -1) for at in self.accesses)
         simple &= not any(isinstance(e, Place) and e.indirect for e in self.expressions)
         simple &= not any(e.dtype in PART_OF for e in self.expressions)
         count = self.width * (1 if not simple else 4 if len(self.expressions) < 12 else 2)
@@ -106,7 +98,7 @@ class Nest:
         return max(count, 4)  # LLVM would pad fewer with junk, which can raise errors
 
     def _vectors(
-        self, axes: Sequence[_Axis], index: Mapping[int, Value]
+        self, axes: Sequence[Axis], index: Mapping[int, Value]
     ) -> Iterator[tuple[dict[int, Value], _Lanes]]:
         """Emits the loops over `axes`, pausing for the body of whole vectors, then of the rest."""
         if not axes or self.loop.ordered:
@@ -119,7 +111,7 @@ class Nest:
             yield from self._along(axes[-1], outer, *self._bounds(axes[-1]))
 
     def _along(
-        self, axis: _Axis, outer: Mapping[int, Value], start: Any, stop: Any
+        self, axis: Axis, outer: Mapping[int, Value], start: Any, stop: Any
     ) -> Iterator[tuple[dict[int, Value], _Lanes]]:
         code, count, known = self.kernel, self._lane_count(axis), isinstance(stop, int)
         whole = stop - ((stop - start) & count - 1)
@@ -138,7 +130,7 @@ class Nest:
     def _fold_along_vectors(self, fold: Reduction) -> None:
         code, ((place, value, _),) = self.kernel, self.loop.stores
         with self._loops(self.kept, {}) as outer:
-            start = start_of(code, fold, place.dtype)
+            start = self.start(code)
             total = code.variable(start, self._lane_count(self.folded[-1]))
             for index, lanes in self._vectors(self.folded, outer):
                 term = self.k.cast(_Body(code, index, lanes).value(value), start.dtype)
@@ -153,7 +145,7 @@ class Nest:
 
     def _fold_across_vectors(self, fold: Reduction) -> None:
         code, ((place, value, _),) = self.kernel, self.loop.stores
-        start, rows = start_of(code, fold, place.dtype), product(a.extent for a in self.folded)
+        start, rows = self.start(code), product(a.extent for a in self.folded)
         if self.kept and example(rows) > _FEW_ROWS and example(self.kept[-1].extent) > _WIDE:
             self._fold_rows(fold, start)
             return
@@ -186,12 +178,6 @@ class Nest:
                 total = code.offset(totals, index[axis.number] - left, start.dtype)
                 result = self.k.cast(code.load(total, start.dtype, count), place.dtype)
                 _Body(code, index, lanes).store(place, result)
-
-
-def start_of(code: Function, fold: Reduction, dtype: DType) -> Value:
-    """A long float32 sum stays as accurate as NumPy's pairwise one by running in float64."""
-    wide = np.promote_types(dtype, float) if fold is reduce_sum and dtype.kind in "fc" else dtype
-    return code.const(fold.start(dtype), wide)
 
 
 def combine(code: Function, fold: Reduction, a: Value, b: Value) -> Value:
@@ -239,7 +225,7 @@ class _Body:
                 self.store(place, self.known[place])
 
     def value(self, expr: Expr) -> Value:
-        code, (_, count, mask) = self.code, self.lanes
+        code = self.code
         if isinstance(expr, Apply):
             assert expr.op.scalar is not None
             result: Value = expr.op.scalar(
@@ -251,27 +237,49 @@ class _Body:
         if isinstance(expr, Position):
             return code.operand(self._first(expr.position) + self._spread(expr.position))
         if expr not in self.known:
-            pointer, consecutive = self._address(expr)
-            if not consecutive:
-                self.known[expr] = code.load(pointer, expr.dtype, pointer.lanes)
-            else:
-                first = None if mask is None else code.load(pointer, expr.dtype)
-                self.known[expr] = code.load(pointer, expr.dtype, count, mask, first)
+            self.known[expr] = self._load(expr)
         return self.known[expr]
 
-    def store(self, place: Place, x: Value) -> None:
-        pointer, _ = self._address(place)
-        self.code.store(self.code.splat(x, self.lanes.width), pointer, self.lanes.mask)
+    def _load(self, place: Place) -> Value:
+        code, (_, count, mask), dtype = self.code, self.lanes, place.dtype
+        pointer, step = self._address(place)
+        if step is None:
+            return code.load(pointer, dtype, pointer.lanes)
+        first = None if mask is None else code.load(pointer, dtype)
+        if step == 1:
+            return code.load(pointer, dtype, count, mask, first)
+        start, owners, wide_mask = self._run_of(pointer, step, dtype)
+        run = code.load(start, dtype, len(owners), wide_mask, first)
+        return code.shuffle(run, run, [owners.index(lane) for lane in range(count)])
 
-    def _address(self, place: Place) -> tuple[Value, bool]:
-        """A pointer, or one for each lane; and whether the lanes follow that one pointer."""
+    def store(self, place: Place, x: Value) -> None:
+        code, (pointer, step), mask = self.code, self._address(place), self.lanes.mask
+        x = code.splat(x, self.lanes.width)
+        if step not in (None, 1):
+            pointer, owners, mask = self._run_of(pointer, step, place.dtype)
+            x = code.shuffle(x, x, owners)
+        code.store(x, pointer, mask)
+
+    def _run_of(self, pointer: Value, step: int, dtype: DType) -> tuple[Value, list[int], Any]:
+        """The memory that the lanes lie in: its start, each element's lane or none, and a mask."""
+        code, (_, count, mask) = self.code, self.lanes
+        if step == -1:
+            owners = list(reversed(range(count)))
+            reverse = None if mask is None else code.shuffle(mask, mask, owners)
+            return code.offset(pointer, 1 - count, dtype), owners, reverse
+        owners = [count if at % step else at // step for at in range(count * step)]
+        yes, no = (code.splat(code.const(truth, BOOL), count) for truth in (True, False))
+        return pointer, owners, code.shuffle(yes if mask is None else mask, no, owners)
+
+    def _address(self, place: Place) -> tuple[Value, int | None]:
+        """A pointer, and the short step from it to each next lane; or a pointer for each lane."""
         position = self.code.operand(self._first(place.position))
         for index, stride in place.indirect:
             position += self.value(index) * self.code.size(stride)
-        consecutive = self._stride(place.position) == 1 and position.lanes == 1
-        if not consecutive:
-            position += self._spread(place.position)
-        return self.code.address(place.buffer, position), consecutive
+        step = self._stride(place.position)
+        if isinstance(step, int) and step in _SHORT_STEPS and position.lanes == 1:
+            return self.code.address(place.buffer, position), step
+        return self.code.address(place.buffer, position + self._spread(place.position)), None
 
     def _stride(self, at: Affine) -> Size:
         return at.strides[self.lanes.axis] if self.lanes.width > 1 else 0

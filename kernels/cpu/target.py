@@ -5,10 +5,14 @@ import itertools
 import platform
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import llvmlite.binding as llvm
+
+from stillframe.kernels.cpu import disk
+
+_RECIPE = 1  # raise it when `Target` changes how it compiles the same source
 
 # The bits of <fenv.h>, by NumPy's name for each error.
 if sys.platform == "win32":
@@ -23,6 +27,7 @@ else:
 class Target:
     cpu: str
     features: str
+    triple: str = field(default_factory=llvm.get_default_triple)
 
     @property
     def vector_bytes(self) -> int:
@@ -36,12 +41,17 @@ class Target:
         return f"+{feature}" in self.features.split(",")
 
     def machine(self) -> Any:
-        return llvm.Target.from_default_triple().create_target_machine(
+        return llvm.Target.from_triple(self.triple).create_target_machine(
             self.cpu, self.features, opt=2, reloc="pic", codemodel="small"
         )
 
     def compile(self, source: str) -> bytes:
-        """Machine code for LLVM IR. We vectorise ourselves, so only variables need promoting."""
+        """Machine code for LLVM IR."""
+        description = f"{self} {llvm.llvm_version_info} {_RECIPE}\n{source}"
+        return disk.cached(description, lambda: self._compile(source))
+
+    def _compile(self, source: str) -> bytes:
+        """We vectorise ourselves, so only variables need promoting."""
         machine, module = _machine(self), llvm.parse_assembly(source, llvm.create_context())
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         passes = llvm.create_new_module_pass_manager()

@@ -16,6 +16,13 @@ from stillframe.runtime.promotion import as_array, copy_of, kind_of, operands, r
 
 
 def call(ufunc: np.ufunc, *args: Any, out: Any = None, where: Any = True, dtype: Any = None) -> Any:
+    if where is True and dtype is None and len(args) == ufunc.nin and ufunc is not np.power:
+        first = args[0] if isinstance(args[0], Array) else args[-1]
+        result = (
+            first._shortcut(ops.BY_UFUNC[ufunc], args, out) if isinstance(first, Array) else None
+        )
+        if result is not None:
+            return result
     if len(args) == ufunc.nin + 1 and out is None:
         if ufunc in (np.maximum, np.minimum) and not hasattr(args[-1], "requires_grad"):
             raise TypeError("NumPy warns that a third argument is out=, and no operand")

@@ -1,6 +1,7 @@
 """The vectorised math functions, against NumPy."""
 
 import functools
+import itertools
 import platform
 import warnings
 from collections.abc import Callable
@@ -182,3 +183,46 @@ def test_fuses_without_a_library_call(name: str, dtype: str) -> None:
     source, _ = backend.render(graph, target.host())
     assert "@call_back" not in source
     assert "@llvm.fmuladd" in source
+
+
+def native_power(dtype: str, count: int) -> Callable[..., Any]:
+    kind = ArrayType(np.dtype(dtype), (count,))
+    executable = backends.build(graph_of(traceable("power"), kind, kind), "native", "cpu")
+    return lambda pair: executable(*(np.ascontiguousarray(each, dtype) for each in pair))[0]
+
+
+@every_dtype
+def test_power_is_within_four_ulp(dtype: str) -> None:
+    random, power = np.random.default_rng(0), native_power(dtype, COUNT)
+    for base_range, exponent_range in [(0.35, 110), (1, 45), (10, 5), (80, 0.6), (1e-3, 4e4)]:
+        x = np.exp(random.uniform(-base_range, base_range, COUNT)).astype(dtype)
+        y = random.uniform(-exponent_range, exponent_range, COUNT).astype(dtype)
+        for pair in ((x, y), (-x, np.rint(y))):
+            exact = np.power(*(each.astype(np.longdouble) for each in pair))
+            assert (abs(power(pair) - exact) <= 4 * np.spacing(abs(exact).astype(dtype))).all()
+
+
+@every_dtype
+def test_power_of_special_values(dtype: str) -> None:
+    values = np.array([0, 1, 0.5, 2, 3, 2.5, 1e-30, 1e30, np.inf, np.nan], dtype)
+    values, power = np.concatenate([values, -values]), native_power(dtype, 5)
+    for pair in itertools.product(values, repeat=2):
+        x, y = (np.array([each, 0.75, 0.75, 0.75, 0.75], dtype) for each in pair)
+        (got, raised), (want, expected) = (
+            with_warnings(f, (x, y)) for f in (power, lambda p: np.array(p[0][0] ** p[1][0]))
+        )
+        np.testing.assert_allclose(got[0], want, rtol=4 * np.finfo(dtype).eps, err_msg=str(pair))
+        assert np.isnan(want) or np.signbit(got[0]) == np.signbit(want), pair
+        assert expected <= raised <= expected | with_warnings(lambda p: p[0] ** p[1], (x, y))[1], (
+            pair
+        )
+
+
+@every_dtype
+def test_whole_results_are_exact(dtype: str) -> None:
+    x, y = np.array([10, 3, 7, 100, 81, 10, 0.25, 5.0]), np.array([3, 2, 5, 1.5, 0.25, -2, -1.5, 0])
+    assert (
+        native_power(dtype, 8)((x, y)).tolist()
+        == np.array([1000, 9, 16807, 1000, 3, 0.01, 8, 1], dtype).tolist()
+    )
+    assert native(traceable("log10"), dtype, 11)(10.0 ** np.arange(11)).tolist() == list(range(11))

@@ -71,3 +71,22 @@ def test_faults_are_noticed_in_any_part_of_large_work(position):
         sf.to_static(lambda x: 1 / x, full_graph=True)(x)
     with pytest.raises(IndexError, match="out of bounds"):
         sf.to_static(lambda x, i: x[i] + 1, full_graph=True)(x, i)
+
+
+def normalised(x, shift):
+    x += shift
+    centred = x - x.mean(-1, keepdims=True)
+    y = centred / np.sqrt((centred**2).mean(-1, keepdims=True) + 1)
+    powers = np.exp(y - y.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True), y[::-1] + y
+
+
+def test_rows_go_through_several_reductions_in_one_pass():
+    (graph,) = sf.explain(normalised, whole_numbers(900, 300), whole_numbers(300)).graphs
+    program = schedule(graph, lambda node: True)
+    assert len(program.steps) == 2 and len(program.slots) == 1
+    compiled = sf.to_static(normalised, full_graph=True)
+    for shape in [(900, 300), (1001, 300), (13, 5000), (77, 3), (11, 30, 129), (17, 31, 129)]:
+        x, shift = whole_numbers(*shape), whole_numbers(*shape[1:])
+        written = x.copy()
+        assert same((normalised(x, shift), x), (compiled(written, shift), written)) is None

@@ -1,0 +1,39 @@
+"""The axes that a loop really has, once those that every access walks as one are joined."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from stillframe.ir.sizes import Size
+from stillframe.kernels.loops import Affine, Loop, Place, Position
+
+
+class Axis(NamedTuple):
+    """`number` is the innermost of the loop's axes that it joins."""
+
+    number: int
+    extent: Size
+
+
+def accesses(loop: Loop) -> list[Affine]:
+    everything = (*loop.expressions(), *(store.place for store in loop.stores))
+    return [each.position for each in everything if isinstance(each, Place | Position)]
+
+
+def collapse(loop: Loop) -> tuple[list[Axis], list[Axis]]:
+    """Those that it keeps, and those that it folds."""
+    positions = accesses(loop)
+
+    def join(numbers: Iterable[int]) -> list[Axis]:
+        axes: list[Axis] = []
+        for number in numbers:
+            extent = loop.shape[number]
+            if extent == 1:
+                continue
+            if axes and all(
+                at.strides[axes[-1].number] == at.strides[number] * extent for at in positions
+            ):
+                extent = extent * axes.pop().extent
+            axes.append(Axis(number, extent))
+        return axes
+
+    return join(a for a in range(len(loop.shape)) if a not in loop.axes), join(loop.axes)
