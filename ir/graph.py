@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -20,6 +21,9 @@ from stillframe.ir.types import ArrayType, DType
 
 _serials = itertools.count()
 
+# The user's file, line and function, which the nodes made from now on take as theirs.
+origin: ContextVar[tuple[str, int, str] | None] = ContextVar("origin", default=None)
+
 
 def next_serial() -> int:
     """A number above that of every node made so far, and below that of every later one."""
@@ -27,20 +31,20 @@ def next_serial() -> int:
 
 
 class Node:
-    __slots__ = ("attrs", "inputs", "op", "serial", "type")
+    __slots__ = ("attrs", "inputs", "op", "origin", "serial", "type")
 
     def __init__(self, op: Op, /, *inputs: Node, **attrs: Any) -> None:
         self.op = op
         self.inputs = inputs
         self.attrs = attrs
         self.type: Any = op.infer(*(node.type for node in inputs), **attrs)
-        self.serial = next_serial()
+        self.serial, self.origin = next_serial(), origin.get()
 
     def on(self, inputs: Iterable[Node]) -> Node:
         """The same operation on other operands of the same types."""
         copy = object.__new__(Node)
         copy.op, copy.inputs, copy.attrs = self.op, tuple(inputs), self.attrs
-        copy.type, copy.serial = self.type, next_serial()
+        copy.type, copy.serial, copy.origin = self.type, next_serial(), self.origin
         return copy
 
     @property

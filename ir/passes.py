@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from stillframe.ir.autodiff import accumulate
-from stillframe.ir.graph import Graph, Node, result
+from stillframe.ir.graph import Graph, Node, origin, result
 from stillframe.ir.op import Op
 from stillframe.ir.ops.control import loop
 from stillframe.ir.ops.elementwise import cast
@@ -42,6 +42,7 @@ def simplify(graph: Graph) -> Graph:
     kept: dict[Node, list[int]] = {}  # the results of each loop, less the stacks that nobody reads
     for node in graph.nodes:
         attrs, regions = node.attrs, node.regions
+        origin.set(node.origin)
         if node.op is loop:
             (body,), results = regions, range(len(node.types))
             kept[node] = [at for at in results if at < attrs["carried"] or (node, at) in read]

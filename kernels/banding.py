@@ -1,125 +1,181 @@
-"""Runs neighbouring loops band by band, so that what one writes is in cache for the next.
+"""Runs neighbouring steps band by band, so that what one writes is in cache for the next.
 
-Softmax, say, makes three passes over each row, and this way only one over memory.
+Softmax, say, makes three passes over each row, and this way only one over memory. Likewise each
+image goes through a convolution, its bias and its pooling before the next is touched.
 """
 
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from stillframe.ir.sizes import Size, example, is_local
+from stillframe.ir.sizes import Shape, Size, example, is_local
 from stillframe.kernels.axes import collapse
 from stillframe.kernels.loops import (
     Bands,
     Branch,
     Buffer,
     Loop,
-    Place,
+    Product,
     Program,
     Repeat,
     Step,
     flatten,
 )
 
-_LARGE = 100_000  # bytes; less stays in cache anyway
-_BAND = 24_000  # bytes that a band should touch, to stay in the first cache
-_MOST_PRIVATE = 256_000  # bytes on a thread's stack
-_FEWEST = 8  # bands, or they could not be shared out evenly
+# In bytes.
+_LARGE = 100_000  # less stays in cache anyway
+_BAND = 24_000  # what a band should touch, to stay in the first cache
+_WIDEST = 700_000  # what one row may touch, to stay in the second
+_MOST_PRIVATE = 1_000_000  # on a thread's stack
+
+_FEWEST = 4  # rows, or they could not be shared out evenly
+_MOST_DEFERRED = 12
 
 
 def band(program: Program) -> None:
     users: Counter[Buffer] = Counter(region.buffer for region in program.outputs)
     users.update(program.inputs)
     for step in flatten(program.steps):
-        users.update({each.memory for each in (*step.reads(), *step.writes())})
+        users.update(_memory_of(step))
 
     def rewrite(steps: list[Step]) -> None:
         for step in steps:
             for block in step.blocks if isinstance(step, Branch | Repeat) else ():
                 rewrite(block)
-        steps[:] = [each for run in _runs(steps) for each in run.finish(users)]
+        steps[:] = _banded(steps, users)
 
     rewrite(program.steps)
 
 
-def _runs(steps: list[Step]) -> Iterator[_Run]:
-    run = _Run()
-    for step in steps:
-        if not run.take(step):
-            yield run
-            run = _Run()
-            if not run.take(step):
-                run.before.append(step)
-    yield run
+def _banded(steps: Sequence[Step], users: Counter[Buffer]) -> Iterator[Step]:
+    """A step that does not fit a run waits behind it, if those that join later can pass it."""
+    walks = {step: _Walk.of(step) for step in steps}
+    pending = list(reversed(steps))
+    while pending:
+        run, deferred = _Run(), list[Step]()
+        while pending and len(deferred) < _MOST_DEFERRED:
+            step, walk = pending[-1], walks[pending[-1]]
+            if walk and all(_commute(step, other) for other in deferred) and run.take(step, walk):
+                pending.pop()
+            elif run.steps and isinstance(step, Loop | Product) and not step.may_fail():
+                deferred.append(pending.pop())
+            else:
+                break
+        yield from run.finish(users) if run.steps else [pending.pop()]
+        pending += reversed(deferred)
+
+
+def _memory_of(step: Step) -> set[Buffer]:
+    return {each.memory for each in (*step.reads(), *step.writes())}
+
+
+def _commute(a: Step, b: Step) -> bool:
+    return all(
+        _memory_of(y).isdisjoint(each.memory for each in x.writes()) for x, y in ((a, b), (b, a))
+    )
+
+
+class _Walk(NamedTuple):
+    """How a step moves through memory along its outermost axis."""
+
+    extent: Size
+    even: set[Buffer]  # each index of the axis stays within its own equal share of these
+    scattered: set[Buffer]
+
+    @staticmethod
+    def of(step: Step) -> _Walk | None:
+        accesses: list[tuple[Buffer, Size, Shape, Shape, bool]]
+        if isinstance(step, Product):
+            batch = step.results[0].shape[:-2]
+            axis = next((at for at, size in enumerate(batch) if size != 1), None)
+            if axis is None:
+                return None
+            regions, extent = (*step.operands, *step.results), batch[axis]
+            accesses = [(r.buffer, r.offset, r.shape, r.strides, True) for r in regions]
+        elif isinstance(step, Loop) and not step.may_fail():
+            kept, _ = collapse(step)
+            if not kept or step.ordered or any(at < kept[0].number for at in step.axes):
+                return None
+            (axis, extent), held = kept[0], {s.place.buffer for s in step.stores if s.private}
+            accesses = [
+                (p.buffer, p.position.offset, step.shape, p.position.strides, not p.indirect)
+                for p in (*step.loads(), *(store.place for store in step.stores))
+                if p.buffer not in held
+            ]
+        else:
+            return None
+        if example(extent) < _FEWEST or any(0 in each[2] or is_local(each[2]) for each in accesses):
+            return None
+        scattered = {
+            buffer.memory
+            for buffer, offset, shape, strides, is_affine in accesses
+            if not is_affine
+            or strides[axis] * extent != buffer.memory.size
+            or not _stays_within(strides[axis], offset, shape[axis + 1 :], strides[axis + 1 :])
+        }
+        return _Walk(extent, {each[0].memory for each in accesses} - scattered, scattered)
+
+
+def _stays_within(share: Size, offset: Size, shape: Shape, strides: Shape) -> bool:
+    slack = share - 1 - offset - sum((size - 1) * step for size, step in zip(shape, strides))
+    forwards = not is_local(strides) and all(example(step) >= 0 for step in strides)
+    return forwards and all(isinstance(each, int) and each >= 0 for each in (offset, slack))
 
 
 class _Run:
     def __init__(self) -> None:
-        self.before: list[Step] = []
-        self.loops: list[Loop] = []
+        self.steps: list[Loop | Product] = []
         self.count: Size = 0
         self.written: set[Buffer] = set()
-        self.touched: set[Buffer] = set()
-        self.scattered: set[Buffer] = set()  # that some loop does not walk from end to end
+        self.even: set[Buffer] = set()
+        self.scattered: set[Buffer] = set()
 
-    def take(self, step: Step) -> bool:
-        if not isinstance(step, Loop) or step.ordered or step.may_fail() or is_local(step.shape):
+    def take(self, step: Step, walk: _Walk) -> bool:
+        assert isinstance(step, Loop | Product)
+        count = _common_factor(self.count, walk.extent) if self.steps else walk.extent
+        written = self.written | {each.memory for each in step.writes()}
+        if example(count) < _FEWEST or not written.isdisjoint(self.scattered | walk.scattered):
             return False
-        kept, _ = collapse(step)
-        if not kept or 0 in step.shape or (step.axes and min(step.axes) < kept[0].number):
+        shared = self.even & walk.even
+        if self.steps and (not shared or _bytes(self.even - shared) > _WIDEST * example(count)):
             return False
-        (axis, extent), places = kept[0], _places(step)
-        count = _common_factor(self.count, extent) if self.loops else extent
-        written = {each.memory for each in step.writes()}
-        touched = {place.buffer.memory for place in places}
-        scattered = {p.buffer.memory for p in places if not _walks(step, p, axis, extent)}
-        clashes = (self.scattered | scattered) & (self.written | written)
-        if example(count) < _FEWEST or clashes or (self.loops and touched.isdisjoint(self.touched)):
-            return False
-        self.loops.append(step)
-        self.count = count
-        self.written |= written
-        self.touched |= touched
-        self.scattered |= scattered
+        self.steps.append(step)
+        self.count, self.written = count, written
+        self.even |= walk.even
+        self.scattered |= walk.scattered
         return True
 
-    def finish(self, users: Counter[Buffer]) -> list[Step]:
-        walked = self.touched - self.scattered
-        sizes = {each: each.size * each.dtype.itemsize for each in walked}
-        total = sum(map(example, sizes.values()))
-        if len(self.loops) < 2 or total < _LARGE:
-            return [*self.before, *self.loops]
-        height = max(1, _BAND * example(self.count) // total)
-        height = 1 << (height.bit_length() - 1)
-        inside = Counter(m for loop in self.loops for m in {p.buffer.memory for p in _places(loop)})
-        private: dict[Buffer, int] = {}
-        for buffer in (each.memory for loop in self.loops for each in loop.writes()):
-            row = _exact_quotient(buffer.size, self.count)
-            if users[buffer] == inside[buffer] and isinstance(row, int) and not buffer.roams:
-                held = sum(n * each.dtype.itemsize for each, n in (private | {buffer: row}).items())
-                private |= {buffer: row} if held * height <= _MOST_PRIVATE else {}
-        return [*self.before, Bands(self.loops, self.count, height, private)]
+    def finish(self, users: Counter[Buffer]) -> Sequence[Step]:
+        if len(self.steps) < 2 or _bytes(self.even) < _LARGE:
+            return self.steps
+        most = max(1, _BAND * example(self.count) // _bytes(self.even))
+        bands = Bands(self.steps, self.count, height=1 << (most.bit_length() - 1))
+        remaining = Counter(each for step in self.steps for each in _memory_of(step))
+        own = {each for each in self.written if users[each] == remaining[each] and not each.roams}
+        free: defaultdict[int, list[int]] = defaultdict(list)
+        for step in self.steps:
+            for buffer in (each.memory for each in step.writes()):
+                row = _exact_quotient(buffer.size, self.count)
+                if buffer in own and row is not None and buffer not in bands.private:
+                    size = -(-row * bands.height * buffer.dtype.itemsize // 64) * 64
+                    if not free[size] and bands.scratch + size <= _MOST_PRIVATE:
+                        free[size].append(bands.scratch)
+                        bands.scratch += size
+                    if free[size]:
+                        bands.private[buffer] = free[size].pop(), size, row
+                    own.discard(buffer)
+            remaining.subtract(_memory_of(step))
+            for buffer, (start, size, _) in bands.private.items():
+                if buffer in _memory_of(step) and not remaining[buffer]:
+                    free[size].append(start)
+        return [bands]
 
 
-def _places(loop: Loop) -> list[Place]:
-    held = {store.place.buffer for store in loop.stores if store.private}
-    places = (*loop.loads(), *(store.place for store in loop.stores))
-    return [place for place in places if place.buffer not in held]
-
-
-def _walks(loop: Loop, place: Place, axis: int, extent: Size) -> bool:
-    """Whether each step along the axis stays within its own equal share of the buffer."""
-    at, size = place.position, place.buffer.memory.size
-    share = at.strides[axis]
-    reaches = [(n - 1) * step for n, step in zip(loop.shape[axis + 1 :], at.strides[axis + 1 :])]
-    if place.indirect or share * extent != size or is_local((at.offset, *reaches)):
-        return False
-    slack = share - 1 - at.offset - sum(reaches)
-    return all(example(each) >= 0 for each in reaches) and all(
-        isinstance(each, int) and each >= 0 for each in (at.offset, slack)
-    )
+def _bytes(buffers: set[Buffer]) -> int:
+    return sum(example(each.size) * each.dtype.itemsize for each in buffers)
 
 
 def _common_factor(a: Size, b: Size) -> Size:

@@ -233,23 +233,21 @@ class Repeat(_OnRegions):
 
 @dataclass(eq=False)
 class Bands:
-    """Loops whose outermost axes each divide into `count` rows. `height` rows go through all."""
+    """Steps whose outermost axes each divide into `count` rows. `height` rows go through all."""
 
-    loops: list[Loop]
+    steps: list[Loop | Product]
     count: Size
     height: int
-    private: dict[Buffer, int]  # the elements in a row of each buffer that only these loops use
+    # A buffer that only these steps use needs room for one band, in `scratch` bytes of a thread's.
+    private: dict[Buffer, tuple[int, int, int]] = field(default_factory=dict)  # start, size, row
+    scratch: int = 0
     seeds: Sequence[Seed] = ()
 
     def reads(self) -> set[Buffer]:
-        return {
-            each for loop in self.loops for each in loop.reads() if each.memory not in self.private
-        }
+        return {b for step in self.steps for b in step.reads() if b.memory not in self.private}
 
     def writes(self) -> list[Buffer]:
-        return [
-            each for loop in self.loops for each in loop.writes() if each.memory not in self.private
-        ]
+        return [b for step in self.steps for b in step.writes() if b.memory not in self.private]
 
     def may_fail(self) -> bool:
         return False

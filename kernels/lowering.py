@@ -24,6 +24,7 @@ from stillframe.ir.ops.views import (
     concatenate,
     follow_strides,
     part,
+    permute,
     update,
 )
 from stillframe.ir.sizes import Shape, example, product
@@ -65,6 +66,8 @@ class Lowering:
         self.uses: Counter[Node] = Counter()  # that are still to come
         self.sources: dict[Node, set[Buffer]] = {}  # what a window, or a value that waits, reads
         self.readers: defaultdict[Buffer, list[Node]] = defaultdict(list)  # the reverse
+        # Reshaped windows that overlap: each user gets its own copy, which it can keep in cache.
+        self.unfolded: dict[Node, tuple[Node, Path]] = {}
         self.copies: defaultdict[Node, list[Region]] = defaultdict(list)  # to fill at once
 
     def run(
@@ -132,6 +135,7 @@ class Lowering:
     # Values as functions of an index
 
     def defer(self, node: Node, free: bool) -> None:
+        self.regions.update((x, self.region(x)) for x in node.inputs if x in self.unfolded)
         waiting = [operand for operand in node.inputs if operand not in self.regions]
         self.weight[node] = 1 + sum(self.weight[operand] for operand in waiting)
         if free and self.free.issuperset(waiting):
@@ -146,8 +150,16 @@ class Lowering:
         (operand,), hop = node.inputs, Hop(op, node.attrs["to"])
         if op is broadcast:
             self.before_broadcast(operand, node.shape)
-        if operand in self.regions:
-            shown = window(self.regions[operand], (hop,))
+        if operand in self.unfolded and op is permute:
+            source, path = self.unfolded[operand]
+            self.unfolded[node] = source, (*path, hop)
+            return
+        if operand in self.regions or operand in self.unfolded:
+            held = self.region(operand)
+            shown = window(held, (hop,))
+            if shown is None and example(product(held.shape)) > 2 * example(held.buffer.size):
+                self.unfolded[node] = operand, (hop,)
+                return
         elif op.index([0] * len(node.shape), operand.shape, hop.to) is not None:
             self.defer(node, free=True)
             return
@@ -162,8 +174,8 @@ class Lowering:
     def element(self, node: Node, index: Sequence[Affine], origin: Affine) -> Expr:
         """The value of `node`, broadcast as needed, at an index."""
         op, index = node.op, [origin + i for i in broadcast_index(index, node.shape)]
-        if node in self.regions:
-            return self.regions[node].at(index, origin)
+        if node in self.regions or node in self.unfolded:
+            return self.region(node).at(index, origin)
         if op is constant:
             return Literal(node.attrs["data"], node.dtype)
         if op is size_value:
@@ -209,6 +221,11 @@ class Lowering:
         return Seed(base, new.buffer)
 
     def region(self, node: Node) -> Region:
+        if node in self.unfolded and node not in self.regions:
+            source, path = self.unfolded[node]
+            shown = window(self.store(source), path)
+            assert shown is not None
+            return shown
         if node not in self.regions:
             self.regions[node] = self.store(node)
         return self.regions[node]

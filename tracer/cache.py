@@ -28,7 +28,7 @@ class TranslationCache(Records):
             weakref.finalize(owner, _forget, weakref.ref(self), id(owner))
         by_options = self._by_owner.setdefault(id(owner), {})
         if options not in by_options:
-            by_options.setdefault(options, Compilation(self, options, *_describe(function)))
+            by_options.setdefault(options, Compilation(self, options, *describe(function)))
         return by_options[options]
 
 
@@ -37,7 +37,7 @@ def _forget(cache: "weakref.ref[TranslationCache]", key: int) -> None:
         alive._by_owner.pop(key, None)
 
 
-def _describe(function: Any) -> tuple[Location, str]:
+def describe(function: Any) -> tuple[Location, str]:
     """Where a callable is defined, and in which top-level package."""
     target = inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__)
     code = getattr(target, "__code__", None)
@@ -121,7 +121,9 @@ def compiled(function: Callable[..., Any], options: Options, owner: object = Non
             result = site.run(*values)
         return result
 
-    return markers.like(function, run_compiled)
+    wrapper: Any = markers.like(function, run_compiled)
+    wrapper._declared = declared
+    return wrapper
 
 
 markers.TRANSPARENT_CODES.append(compiled(print, Options("", False)).__code__)

@@ -28,7 +28,8 @@ Argument: TypeAlias = Buffer | Symbol | str
 class Kernel(Function):
     """`void kernel(arguments, begin, end)`, doing `begin:end` of `count` tasks of `work` each."""
 
-    def __init__(self, module: Module, count: Size, work: Size) -> None:
+    def __init__(self, module: Module, count: Size, work: Size, in_parts: bool = False) -> None:
+        """With `in_parts`, it takes a range of its tasks however little work it has."""
         super().__init__(module, None, POINTER, INDEX, INDEX)
         self.count, self.work = count, work
         self.arguments: dict[Argument, Value] = {}
@@ -36,7 +37,7 @@ class Kernel(Function):
         total = count * work
         # A size that a caller passes may be of any magnitude next time.
         unknown = not isinstance(total, int) and not is_local(total)
-        self.shared = count != 1 and (unknown or example(total) >= SHARED_WORK)
+        self.shared = in_parts or (count != 1 and (unknown or example(total) >= SHARED_WORK))
 
     @property
     def bounds(self) -> tuple[Any, Any]:

@@ -12,6 +12,7 @@ from stillframe.kernels.cpu.kernel import Kernel
 from stillframe.kernels.loops import Product, Region
 
 _DEPTH = 256  # of a panel, which then fits the level 2 cache with room to spare
+_COMPACT = 64_000  # bytes
 
 
 def _ceil_div(size: Any, by: int) -> Any:
@@ -19,7 +20,7 @@ def _ceil_div(size: Any, by: int) -> Any:
 
 
 class Matmul:
-    def __init__(self, module: Module, step: Product) -> None:
+    def __init__(self, module: Module, step: Product, in_parts: bool = False) -> None:
         (self.a, self.b), (self.c,) = step.operands, step.results
         *batch, m, n = self.c.shape
         depth, self.dtype = self.a.shape[-1], self.c.buffer.dtype
@@ -34,11 +35,15 @@ class Matmul:
         blocks = max(1, example(m) // (96 if few_panels else 512))
         panels = _ceil_div(typical_n, self.columns)
         work = m * depth * max(1, self.columns // blocks // 2)
-        self.kernel = code = Kernel(module, product(batch) * panels * blocks, work)
+        self.kernel = code = Kernel(module, product(batch) * panels * blocks, work, in_parts)
 
         self.m, self.n, self.depth = code.size(m), code.size(n), code.size(depth)
         self.depth_or_one = depth if isinstance(depth, int) else code.larger(self.depth, 1)
         height = _ceil_div(self.m, blocks * self.rows) * self.rows
+        # Packing pays once the panel is read often, or if its rows would crowd into one cache set.
+        apart = example(self.b.strides[-2]) * self.dtype.itemsize
+        is_compact = apart * example(depth) <= _COMPACT and apart % 2048 != 0
+        self.packs = self.b.strides[-1] != 1 or not (is_compact or example(m) <= self.rows)
         self.panel = code.reserve(self.dtype, _DEPTH * self.columns)
         with code.loop(*code.bounds) as task:
             top, task = task % blocks * height, task / blocks
@@ -70,9 +75,9 @@ class Matmul:
         ]
         with code.loop(0, self.depth_or_one, _DEPTH) as first:
             count = code.smaller(self.depth - first, _DEPTH)
-            if self.b.strides[-2] == 1:
+            if self.packs and self.b.strides[-2] == 1:
                 self._pack_transposed(first, count, column)
-            else:
+            elif self.packs:
                 self._pack(first, count, column)
             with code.loop(top, bottom, self.rows) as row:
                 self._tile(row, column, first, count)
@@ -125,7 +130,14 @@ class Matmul:
                     total.set(code.load(place, self.dtype, self.lanes, mask))
         lefts = [self._at(self.a, row, first) for row in rows]
         with code.loop(0, count) as k:
-            rights = [code.load(self._in_panel(k, at), self.dtype, self.lanes) for at in starts]
+            rights = [
+                code.load(self._in_panel(k, at), self.dtype, self.lanes)
+                if self.packs
+                else code.load(
+                    self._at(self.b, first + k, column + at), self.dtype, self.lanes, mask
+                )
+                for at, mask in zip(starts, self.masks)
+            ]
             along = k * code.size(self.a.strides[-1])
             for left, sums in zip(lefts, tile):
                 factor = code.load(code.offset(left, along, self.dtype), self.dtype)

@@ -11,7 +11,7 @@ import numpy as np
 from stillframe.ir.op import Reduction
 from stillframe.ir.ops.reductions import reduce_sum
 from stillframe.ir.sizes import Size, example, product
-from stillframe.ir.types import BOOL, INDEX
+from stillframe.ir.types import BOOL, INDEX, DType
 from stillframe.kernels.axes import Axis, accesses, collapse
 from stillframe.kernels.cpu.builder import Function, Module, Value
 from stillframe.kernels.cpu.kernel import Emitter, Kernel
@@ -34,7 +34,6 @@ class _Lanes(NamedTuple):
 
 class Nest:
     def __init__(self, module: Module, loop: Loop, in_parts: bool = False) -> None:
-        """With `in_parts`, the kernel takes a range of its tasks however little work it has."""
         self.loop = loop
         self.expressions = [*loop.expressions(), *(store.place for store in loop.stores)]
         self.accesses = accesses(loop)
@@ -43,8 +42,10 @@ class Nest:
         self.width = module.target.vector_bytes // max(4, *sizes)
         outer, *inner = self.kept + self.folded or [Axis(-1, 1)]
         cost = sum(map(_cost, self.expressions))
-        self.kernel = Kernel(module, outer.extent, product(a.extent for a in inner) * cost)
-        self.kernel.shared = in_parts or (self.kernel.shared and not loop.ordered)
+        self.kernel = Kernel(
+            module, outer.extent, product(a.extent for a in inner) * cost, in_parts
+        )
+        self.kernel.shared &= not loop.ordered
         self.outer, self.k = outer, Emitter(self.kernel)
         if loop.fold is None:
             self._map()

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from stillframe.ir.graph import origin
 from stillframe.ir.sizes import Symbolic, is_local
 from stillframe.runtime import modes, numbers
 from stillframe.runtime.array import Array
@@ -18,6 +19,7 @@ from stillframe.runtime.promotion import arrays_in, as_array, leader
 from stillframe.runtime.tensor import Tensor
 from stillframe.tracer.interpreter import Tracer, calls, handles
 from stillframe.tracer.kinds import is_a
+from stillframe.tracer.reports import locate
 from stillframe.tracer.semantics.lookup import methods_of, type_of
 from stillframe.tracer.semantics.merging import merge
 from stillframe.tracer.semantics.scalars import fold, from_size, is_scalar, plain
@@ -41,6 +43,7 @@ def leaf(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _apply(t: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    origin.set(locate(t.frames, ("<unknown>", 0, "", None))[:3])
     for array in arrays_in((args, *kwargs.values())):
         if is_a(array, Either):
             return _on_both(t, array, function, args, kwargs)
