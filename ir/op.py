@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
@@ -61,6 +61,11 @@ class Elementwise(Op):
     scalar: Callable[..., Any] | None = None  # (k, *elements, **attributes); see `scalar.Emitter`
     kinds: str = "biuf"  # the dtype kinds that `scalar` is right for
     function: str | None = None  # the C math function, if `scalar` only calls one
+
+    def has_form_for(self, dtypes: Sequence[DType]) -> bool:
+        """Whether `scalar` serves operands of these dtypes."""
+        uniform = self.ufunc is None or len(set(dtypes)) == 1
+        return self.scalar is not None and uniform and all(d.kind in self.kinds for d in dtypes)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

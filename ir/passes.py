@@ -7,8 +7,8 @@ from typing import TypeAlias
 from stillframe.ir.autodiff import accumulate
 from stillframe.ir.graph import Graph, Node, origin, result
 from stillframe.ir.op import Op
-from stillframe.ir.ops.control import loop
-from stillframe.ir.ops.elementwise import cast
+from stillframe.ir.ops.control import cond, loop
+from stillframe.ir.ops.elementwise import cast, where
 from stillframe.ir.ops.indexing import scatter
 from stillframe.ir.ops.reductions import matmul, transposed
 from stillframe.ir.ops.sources import constant
@@ -141,3 +141,20 @@ def accumulate_in_place(node: Node) -> Node | None:
 def _is_zeros(node: Node) -> bool:
     node = node.inputs[0] if node.op is broadcast else node
     return node.op is constant and not any(node.attrs["data"])
+
+
+@_rewrites(result)
+def choose_between_scalars(node: Node) -> Node | None:
+    """Where neither arm computes a scalar, but only hands one on, no branch is needed for it."""
+    (branch,) = node.inputs
+    if branch.op is not cond or node.shape:
+        return None
+    choices = []
+    for arm in branch.regions:
+        value = arm.outputs[node.attrs["index"]]
+        if value.inputs or (value.op is not constant and value not in arm.inputs):
+            return None
+        choices.append(
+            value.on(()) if value.op is constant else branch.inputs[1 + arm.inputs.index(value)]
+        )
+    return Node(where, branch.inputs[0], *choices)

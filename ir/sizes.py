@@ -215,6 +215,19 @@ def leaves_in(value: object) -> Iterator[Symbol]:
         yield from leaves_in(symbol.formula) if symbol.formula else (symbol,)
 
 
+def evaluate(size: Size, value_of: Callable[[Symbol], Any]) -> Any:
+    """A size in terms of whatever stands for its symbols: numbers, or generated code."""
+    if isinstance(size, int):
+        return size
+    total: Any = 0
+    for symbols, factor in size.terms:
+        term: Any = factor
+        for symbol in symbols:
+            term = term * value_of(symbol)
+        total = total + term
+    return total
+
+
 def substitute(value: Any, bindings: Mapping[Symbol, int]) -> Any:
     """Give every size in `value` (as for `symbols_in`) its value for one call."""
 
@@ -225,7 +238,7 @@ def substitute(value: Any, bindings: Mapping[Symbol, int]) -> Any:
         return FORMULAS[function][0](a, b)
 
     if isinstance(value, Symbolic):
-        return sum(factor * math.prod(map(value_of, each)) for each, factor in value.terms)
+        return evaluate(value, value_of)
     if isinstance(value, tuple):
         return tuple.__new__(type(value), (substitute(item, bindings) for item in value))
     return value

@@ -1,6 +1,6 @@
 """The axes that a loop really has, once those that every access walks as one are joined."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from stillframe.ir.sizes import Size
@@ -37,3 +37,9 @@ def collapse(loop: Loop) -> tuple[list[Axis], list[Axis]]:
         return axes
 
     return join(a for a in range(len(loop.shape)) if a not in loop.axes), join(loop.axes)
+
+
+def suitability(loop: Loop, axes: Sequence[Axis]) -> int:
+    """How well the loop's reads suit lanes, or threads, side by side on the last of these axes."""
+    strides = [load.position.strides[axes[-1].number] for load in loop.loads()]
+    return sum(1 if stride in (1, -1) else 0 if stride == 0 else -1 for stride in strides)

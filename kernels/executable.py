@@ -3,7 +3,7 @@
 import functools
 import sys
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -32,6 +32,21 @@ def bound_attrs(node: Node, sizes: dict[Symbol, int]) -> dict[str, Any]:
         else substitute(value, sizes)
         for name, value in node.attrs.items()
     }
+
+
+def run_array_form(
+    node: Node, xp: Any, operands: Sequence[Any], results: Sequence[Any], sizes: dict[Symbol, int]
+) -> None:
+    """For a node that a back end has no code for."""
+    try:
+        if getattr(node.op, "ufunc", None) is not None:
+            getattr(xp, node.op.name)(*operands, out=results[0])
+            return
+        values = node.op.array(xp, *operands, **bound_attrs(node, sizes))
+        for result, value in zip(results, [values] if node.has_one_result else values):
+            xp.copyto(result, value, casting="no")
+    except Exception as error:
+        raise GraphFailed from error
 
 
 def warn_of(faults: Collection[str], repeatable: bool) -> None:

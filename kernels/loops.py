@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from stillframe.ir.graph import Node
 from stillframe.ir.op import Elementwise, Reduction
+from stillframe.ir.ops.elementwise import multiply
+from stillframe.ir.ops.reductions import reduce_sum
 from stillframe.ir.sizes import Shape, Size, Symbol, leaves_in, product
 from stillframe.ir.types import INDEX, ArrayType, DType, dense_strides, is_dense
 
@@ -230,6 +232,16 @@ class Repeat(_OnRegions):
     passes: Symbol
     moves: dict[Buffer, Buffer]  # after a pass, each key takes over the memory of its value
 
+    def exchanges(self) -> list[tuple[Buffer, Buffer]]:
+        """`moves`, where what starts a chain of them gets the memory left over at its end."""
+        pairs, takers = list(self.moves.items()), {b: a for a, b in self.moves.items()}
+        for emptied in (buffer for buffer in takers if buffer not in self.moves):
+            spare = emptied
+            while spare in takers:
+                spare = takers[spare]
+            pairs.append((emptied, spare))
+        return pairs
+
 
 @dataclass(eq=False)
 class Bands:
@@ -291,3 +303,12 @@ def loop_index(shape: Shape) -> tuple[list[Affine], Affine]:
 def copy_loop(target: Region, source: Region) -> Loop:
     index, origin = loop_index(target.shape)
     return Loop(target.shape, [Store(target.at(index, origin), source.at(index, origin))])
+
+
+def sum_of_products(a: Region, b: Region, out: Region) -> Loop:
+    """A matrix product as a plain reduction."""
+    shape = (*out.shape, a.shape[-1])
+    (*outer, i, j, k), origin = loop_index(shape)
+    factors = a.at([*outer, i, k], origin), b.at([*outer, k, j], origin)
+    store = Store(out.at([*outer, i, j], origin), Apply(multiply, factors, (), out.buffer.dtype))
+    return Loop(shape, [store], reduce_sum, (len(shape) - 1,))

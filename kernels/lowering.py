@@ -12,9 +12,9 @@ from dataclasses import replace
 
 from stillframe.ir.graph import Graph, Node, result
 from stillframe.ir.op import Elementwise, Reduction, View
-from stillframe.ir.ops.elementwise import add, multiply
+from stillframe.ir.ops.elementwise import add
 from stillframe.ir.ops.indexing import gather, positions, scatter
-from stillframe.ir.ops.reductions import matmul, reduce_sum
+from stillframe.ir.ops.reductions import matmul
 from stillframe.ir.ops.sources import constant, iota, size_value
 from stillframe.ir.ops.views import (
     Hop,
@@ -49,6 +49,7 @@ from stillframe.kernels.loops import (
     Store,
     copy_loop,
     loop_index,
+    sum_of_products,
 )
 from stillframe.kernels.memory import Placement
 
@@ -300,13 +301,8 @@ class Lowering:
         self.regions[node] = out = Region.fresh(node.type)
         if node.dtype.kind == "f" and not {0, 1} & {rows, columns, a.shape[-1]} and 0 not in batch:
             self.steps.append(Product([a, b], [out]))
-            return
-        # No element is reused, or there is no tile for the dtype: it is a sum of products.
-        shape = (*node.shape, a.shape[-1])
-        (*outer, i, j, k), origin = loop_index(shape)
-        factors = a.at([*outer, i, k], origin), b.at([*outer, k, j], origin)
-        store = Store(out.at([*outer, i, j], origin), Apply(multiply, factors, (), node.dtype))
-        self.steps.append(Loop(shape, [store], reduce_sum, (len(shape) - 1,)))
+        else:  # no element is reused, or there is no tile for the dtype
+            self.steps.append(sum_of_products(a, b, out))
 
     def call(self, node: Node) -> None:
         self.steps.append(Call([self.region(x) for x in node.inputs], self.results(node), node))

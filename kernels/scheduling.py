@@ -24,7 +24,7 @@ from stillframe.kernels.lowering import Lowering
 from stillframe.kernels.memory import plan_arena
 
 
-def schedule(graph: Graph, renders: Callable[[Node], bool]) -> Program:
+def schedule(graph: Graph, renders: Callable[[Node], bool], in_bands: bool = True) -> Program:
     """`renders` says whether the renderer has code for a node that does arithmetic."""
     inputs = [Region.fresh(node.type, node.attrs.get("strides")) for node in graph.inputs]
     outputs = [Region.fresh(node.type) for node in graph.outputs]
@@ -36,7 +36,8 @@ def schedule(graph: Graph, renders: Callable[[Node], bool]) -> Program:
     for value, node in zip(values[len(outputs) :], graph.writes):
         placement.write_input(value, inputs[graph.inputs.index(node)])
     program.steps = placement.finish()
-    band(program)
+    if in_bands:
+        band(program)
     plan_arena(program)
     return program
 

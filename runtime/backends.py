@@ -1,11 +1,15 @@
 """Choosing the back end that runs a graph."""
 
 import functools
+from typing import Any
 
 from stillframe.ir.graph import Graph
 from stillframe.ir.passes import simplify
 from stillframe.ir.verifier import verify
 from stillframe.kernels.array_backend import ArrayProgram
+from stillframe.kernels.cuda.backend import CudaProgram
+from stillframe.kernels.cuda.device import Device
+from stillframe.kernels.cuda.plan import Plan
 from stillframe.kernels.executable import Executable
 from stillframe.runtime import devices
 
@@ -23,16 +27,26 @@ def build(graph: Graph, backend: str, device: str) -> Executable:
         from stillframe.kernels.cpu.backend import compile_graph  # LLVM takes a while to load
 
         return compile_graph(graph)
-    program = ArrayProgram(graph, devices.namespace(device))
+    xp = devices.namespace(device)
     if device == devices.CPU:
-        return program
-    return functools.partial(devices.run_on, device, lambda xp, *args: program(*args))
+        return ArrayProgram(graph, xp)
+    program: Executable
+    if backend == "native":
+        program = devices.run_on(device, lambda xp: CudaProgram(graph, Device()))
+    else:
+        program = ArrayProgram(graph, xp)
+
+    def run(xp: Any, *args: Any) -> tuple[Any, ...]:
+        split = len(graph.inputs)  # of which those that hold Python's numbers are on the host
+        return program(*map(xp.asarray, args[:split]), *args[split:])
+
+    return functools.partial(devices.run_on, device, run)
 
 
 def source(graph: Graph, device: str) -> str:
-    """The code that the native back end generates."""
-    if device != devices.CPU:
-        raise ValueError(f'kernels are generated only for "cpu", not for {device!r}')
+    """The code that the native back end generates: LLVM IR, or CUDA C."""
+    if devices.parse(device) != devices.CPU:
+        return Plan(graph).source
     from stillframe.kernels.cpu import backend, target
 
     return backend.render(graph, target.host())[0]

@@ -5,7 +5,7 @@ import ctypes
 from stillframe.ir.graph import Graph, Node
 from stillframe.ir.op import Elementwise, Reduction
 from stillframe.ir.ops.elementwise import cast
-from stillframe.ir.ops.library import library
+from stillframe.ir.ops.indexing import scatter
 from stillframe.ir.ops.reductions import matmul
 from stillframe.ir.sizes import example, product
 from stillframe.kernels.cpu import mathlib, support, target
@@ -53,7 +53,7 @@ def compile_graph(graph: Graph) -> Executable:
 
 def _renders(node: Node) -> bool:
     op = node.op
-    if op is library:
+    if not isinstance(op, Elementwise | Reduction) and op not in (matmul, scatter):
         return False
     dtypes = [each.dtype for each in (node, *node.inputs)]
     if not all(dtype.kind in "biu" or dtype in FLOATS or dtype in PART_OF for dtype in dtypes):
@@ -73,5 +73,4 @@ def _renders(node: Node) -> bool:
         and example(product(node.shape)) > _FEW
     ):
         return False
-    uniform = op.ufunc is None or len(set(dtypes[1:])) == 1
-    return op.scalar is not None and uniform and all(dtype.kind in op.kinds for dtype in dtypes[1:])
+    return op.has_form_for(dtypes[1:])

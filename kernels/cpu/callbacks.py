@@ -3,17 +3,16 @@
 import ctypes
 import struct
 import sys
-from typing import Any
 
 import numpy as np
 
 from stillframe.ir.sizes import leaves_in, substitute
 from stillframe.kernels.cpu.target import FAULT_BITS
-from stillframe.kernels.executable import GraphFailed, bound_attrs, warn_of
+from stillframe.kernels.executable import run_array_form, warn_of
 from stillframe.kernels.loops import Call
 
 # The whole address space as one buffer (address 0 cannot start one), to make arrays on.
-_MEMORY = memoryview((ctypes.c_char * (sys.maxsize // 2)).from_address(1))
+MEMORY = memoryview((ctypes.c_char * (sys.maxsize // 2)).from_address(1))
 
 
 class LibraryCall:
@@ -31,30 +30,15 @@ class LibraryCall:
         self.unpack = struct.Struct(f"{len(regions) + len(self.symbols)}q").unpack_from
 
     def __call__(self, address: int) -> None:
-        words = self.unpack(_MEMORY, address - 1)
+        words = self.unpack(MEMORY, address - 1)
         sizes = dict(zip(self.symbols, words[len(self.dtypes) :]))
         layouts = substitute(self.layouts, sizes) if sizes else self.layouts
         arrays = [
-            np.ndarray(shape, dtype, _MEMORY, pointer - 1, strides)
+            np.ndarray(shape, dtype, MEMORY, pointer - 1, strides)
             for pointer, dtype, (shape, strides) in zip(words, self.dtypes, layouts)
         ]
-        node, operands, results = (
-            self.node,
-            arrays[: self.operand_count],
-            arrays[self.operand_count :],
-        )
-        try:
-            ufunc = getattr(node.op, "ufunc", None)
-            if ufunc is not None:
-                ufunc(*operands, out=results[0])
-                return
-            values: Any = node.op.array(np, *operands, **bound_attrs(node, sizes))
-            for result, value in zip(
-                results, values if isinstance(values, tuple | list) else [values]
-            ):
-                np.copyto(result, value, casting="no")
-        except Exception as error:
-            raise GraphFailed from error
+        split = self.operand_count
+        run_array_form(self.node, np, arrays[:split], arrays[split:], sizes)
 
 
 def report_faults(repeatable: bool, bits: int) -> None:

@@ -144,7 +144,7 @@ class Entry(Workspace):
                     self.jump(done)
             index.set(passes.get())
             self._run(body)
-            self.move(step.moves)
+            self.exchange(step.exchanges())
             passes.set(index.get() + 1)
             if step.again is not None:
                 with self.when(~self.element(step.again)):

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from stillframe.ir.scalar import Fault
-from stillframe.ir.sizes import Size, Symbol, example, is_local
+from stillframe.ir.sizes import Size, Symbol, evaluate, example, is_local
 from stillframe.ir.types import BOOL, INDEX, DType
 from stillframe.kernels.cpu import mathlib
 from stillframe.kernels.cpu.builder import FLOATS, INT, POINTER, Function, Module, Operand, Value
@@ -58,19 +57,6 @@ class Kernel(Function):
 
     def fail(self) -> None:
         self.store(self.const(True, BOOL), self.argument("failed"))
-
-
-def evaluate(size: Size, value_of: Callable[[Symbol], Value]) -> Any:
-    """An int if the size is one, and otherwise the code that computes it."""
-    if isinstance(size, int):
-        return size
-    total: Any = 0
-    for symbols, factor in size.terms:
-        term: Any = factor
-        for symbol in symbols:
-            term = term * value_of(symbol)
-        total = total + term
-    return total
 
 
 class Emitter(NamedTuple):

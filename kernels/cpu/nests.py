@@ -12,7 +12,7 @@ from stillframe.ir.op import Reduction
 from stillframe.ir.ops.reductions import reduce_sum
 from stillframe.ir.sizes import Size, example, product
 from stillframe.ir.types import BOOL, INDEX, DType
-from stillframe.kernels.axes import Axis, accesses, collapse
+from stillframe.kernels.axes import Axis, accesses, collapse, suitability
 from stillframe.kernels.cpu.builder import Function, Module, Value
 from stillframe.kernels.cpu.kernel import Emitter, Kernel
 from stillframe.kernels.cpu.pairs import PART_OF
@@ -49,7 +49,9 @@ class Nest:
         self.outer, self.k = outer, Emitter(self.kernel)
         if loop.fold is None:
             self._map()
-        elif self.folded and (not self.kept or self._unit(self.folded) >= self._unit(self.kept)):
+        elif self.folded and (
+            not self.kept or suitability(loop, self.folded) >= suitability(loop, self.kept)
+        ):
             self._fold_along_vectors(loop.fold)
         else:
             self._fold_across_vectors(loop.fold)
@@ -58,11 +60,6 @@ class Nest:
     def leaves_partials(self) -> bool:
         """Each task then stores its share of the result, for the caller to combine."""
         return self.kernel.shared and not self.kept
-
-    def _unit(self, axes: Sequence[Axis]) -> int:
-        """How well vectors suit the innermost of these axes."""
-        strides = [load.position.strides[axes[-1].number] for load in self.loop.loads()]
-        return sum(1 if stride in (1, -1) else 0 if stride == 0 else -1 for stride in strides)
 
     def start(self, code: Function) -> Value:
         """A long float32 sum stays as accurate as NumPy's pairwise one by running in float64."""

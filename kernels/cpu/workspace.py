@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stillframe.ir.sizes import Size, Symbol
+from stillframe.ir.sizes import Size, Symbol, evaluate
 from stillframe.ir.types import BOOL, INDEX
 from stillframe.kernels.cpu.builder import (
     BYTE,
@@ -16,7 +16,6 @@ from stillframe.kernels.cpu.builder import (
     Value,
     Variable,
 )
-from stillframe.kernels.cpu.kernel import evaluate
 from stillframe.kernels.cpu.support import ALIGNMENT, data_of
 from stillframe.kernels.loops import Buffer, Program, Region
 
@@ -154,15 +153,7 @@ class Workspace(Function):
         for block in self.heap.values():
             self.call("PyMem_RawFree", None, self.load(block, POINTER))
 
-    def move(self, moves: dict[Buffer, Buffer]) -> None:
-        """Each key takes the memory of its value. What is left over goes to those left without."""
-        emptied = [buffer for buffer in moves.values() if buffer not in moves]
-        pairs = list(moves.items())
-        for buffer in emptied:  # the other end of its chain has memory of the same size to spare
-            spare, takers = buffer, {source: target for target, source in moves.items()}
-            while spare in takers:
-                spare = takers[spare]
-            pairs.append((buffer, spare))
+    def exchange(self, pairs: Sequence[tuple[Buffer, Buffer]]) -> None:
         for target, pointer in [(target, self.pointer(source)) for target, source in pairs]:
             self.roaming[target].set(pointer)
 

@@ -1,0 +1,1 @@
+"""Renders a schedule as CUDA C, and launches it through CuPy."""
