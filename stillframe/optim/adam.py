@@ -1,21 +1,52 @@
-"""Adam and AMSGrad."""
+"""Adam and its variants."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from stillframe.optim.optimizer import Group, Optimizer, Params, State, check_not_negative
+from stillframe.optim.optimizer import (
+    Group,
+    Optimizer,
+    Params,
+    State,
+    average,
+    check_fraction,
+)
 from stillframe.runtime.tensor import Tensor
 
 
-class AdamState(State):
-    def __init__(self, param: Tensor, amsgrad: bool) -> None:
-        super().__init__(param)
-        self.exp_avg, self.exp_avg_sq = self.zeros(), self.zeros()
-        self.max_exp_avg_sq = self.zeros() if amsgrad else None
+class _Moments(Optimizer):
+    """Keeps moving averages of the gradient and of its square."""
+
+    def check_settings(self, group: Group) -> None:
+        super().check_settings(group)
+        if len(group["betas"]) != 2:
+            raise ValueError(f"betas must be two numbers, not {group['betas']}")
+        for beta in group["betas"]:
+            check_fraction("each of betas", beta)
+
+    def initial_state(self, group: Group) -> dict[str, float]:
+        peak = {"max_exp_avg_sq": 0} if group["amsgrad"] else {}
+        return {"step": 0, "exp_avg": 0, "exp_avg_sq": 0, **peak}
+
+    def corrected(self, group: Group, lr: float, step: Any) -> tuple[Any, Any]:
+        """The rate with both bias corrections in it, and the root of the second correction."""
+        beta1, beta2 = group["betas"]
+        root = np.sqrt(1 - beta2**step)
+        return lr * root / (1 - beta1**step), root
+
+    def moments(self, group: Group, grad: Tensor, state: State) -> tuple[Any, Any]:
+        """The mean and the root mean square, both still biased."""
+        beta1, beta2 = group["betas"]
+        square = average(state["exp_avg_sq"], beta2, grad * grad)
+        if group["amsgrad"]:
+            peak: Any = state["max_exp_avg_sq"]
+            square = np.maximum(peak, square, out=peak)
+        return average(state["exp_avg"], beta1, grad), np.sqrt(square)
 
 
-class Adam(Optimizer):
+class Adam(_Moments):
     """Steps by the mean gradient over its root mean square. `weight_decay` joins the gradient."""
 
     def __init__(
@@ -27,37 +58,75 @@ class Adam(Optimizer):
         weight_decay: float = 0,
         amsgrad: bool = False,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "betas": tuple(betas),
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "amsgrad": amsgrad,
-        }
-        super().__init__(params, defaults)
+        super().__init__(
+            params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad
+        )
+
+    def factors(self, group: Group, lr: float, step: Any) -> Sequence[Any]:
+        rate, root = self.corrected(group, lr, step)
+        return rate, group["eps"] * root
+
+    def descent(
+        self, group: Group, lr: float, grad: Tensor, state: State, factors: Sequence[Tensor]
+    ) -> Any:
+        (mean, spread), (rate, eps) = self.moments(group, grad, state), factors
+        return rate * mean / (spread + eps)
+
+
+class AdamW(Adam):
+    """Adam whose `weight_decay` shrinks the parameter, and stays out of the averages."""
+
+    decouples_decay = True
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad)
+
+
+class AdaBound(_Moments):
+    """Adam with each element's rate between bounds that close in on `final_lr`."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        final_lr: float = 0.1,
+        gamma: float = 1e-3,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            final_lr=final_lr,
+            gamma=gamma,
+        )
 
     def check_settings(self, group: Group) -> None:
-        check_not_negative(group, "lr", "eps", "weight_decay")
-        if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
-            raise ValueError(f"betas must be two numbers in [0, 1), not {group['betas']}")
+        super().check_settings(group)
+        if not group["gamma"]:
+            raise ValueError("gamma must be above 0")
 
-    def make_state(self, param: Tensor, group: Group) -> AdamState:
-        return AdamState(param, group["amsgrad"])
+    def factors(self, group: Group, lr: float, step: Any) -> Sequence[Any]:
+        final, progress = group["final_lr"], group["gamma"] * step
+        low, high = final * (1 - 1 / (progress + 1)), final * (1 + 1 / progress)
+        return self.corrected(group, lr, step)[0], low, high
 
-    def descent(self, grad: Tensor, state: AdamState, group: Group) -> Any:
-        (beta1, beta2), decay = group["betas"], group["weight_decay"]
-        if decay:
-            grad = grad + decay * state.param.astype(grad.dtype, copy=False)
-        step, mean, square = state.step, state.exp_avg, state.exp_avg_sq
-        step += 1
-        mean[...] = beta1 * mean + (1 - beta1) * grad
-        square[...] = beta2 * square + (1 - beta2) * grad * grad
-        if group["amsgrad"]:
-            if state.max_exp_avg_sq is None:  # amsgrad was switched on after construction
-                state.max_exp_avg_sq = state.zeros()
-            state.max_exp_avg_sq[...] = np.maximum(state.max_exp_avg_sq, square)
-            square = state.max_exp_avg_sq
-        # The bias corrections need float64, but must not widen the arrays.
-        rate = (group["lr"] / (1 - beta1**step)).astype(grad.dtype)
-        unbias = (1 / np.sqrt(1 - beta2**step)).astype(grad.dtype)
-        return rate * mean / (np.sqrt(square) * unbias + group["eps"])
+    def descent(
+        self, group: Group, lr: float, grad: Tensor, state: State, factors: Sequence[Tensor]
+    ) -> Any:
+        (mean, spread), (rate, low, high) = self.moments(group, grad, state), factors
+        return mean * np.clip(rate / (spread + group["eps"]), low, high)
