@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -71,6 +72,8 @@ def value_and_grad(
                 raise TypeError(
                     f"argnums has {at}, but the call has {len(args)} positional arguments"
                 )
+            if sum((other - at) % len(args) == 0 for other in positions) > 1:
+                raise ValueError(f"argnums names argument {at} twice")
             given[at] = _map(track, args[at])
         with _Mode(modes.is_grad_enabled, modes.set_grad_enabled, True):
             value = function(*given, **kwargs)
@@ -93,6 +96,14 @@ def grad(function: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Call
     return gradient
 
 
+def _refuse_gradient(value: Any) -> None:
+    if isinstance(value, Tensor) and value.requires_grad and modes.is_grad_enabled():
+        raise TypeError(
+            "custom_vjp gives no gradient to a Tensor inside a list, tuple or dict; "
+            "pass it as an argument of its own"
+        )
+
+
 class custom_vjp:
     """A function whose gradient is the one given to `defvjp`."""
 
@@ -108,7 +119,11 @@ class custom_vjp:
         """
         self._rules = forward, backward
 
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
     def __call__(self, *args: Any) -> Any:
+        _map(_refuse_gradient, [each for each in args if not isinstance(each, Tensor)])
         tensors = [each if isinstance(each, Tensor) else None for each in args]
         if not modes.is_grad_enabled() or not any(
             x is not None and x.requires_grad for x in tensors

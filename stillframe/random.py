@@ -33,6 +33,8 @@ def get_rng_state(device: str | None = None) -> Tensor:
 
 
 def set_rng_state(state: Tensor) -> None:
+    if not isinstance(state, Tensor) or state.dtype != np.uint64 or state.ndim:
+        raise TypeError("set_rng_state() takes what get_rng_state() returned")
     _counter(state.device)[...] = state
 
 
@@ -44,10 +46,14 @@ def _counter(device: str | None) -> Tensor:
     return _counters[name]
 
 
-def _bits(shape: Any, device: str | None) -> Any:
-    count = math.prod(shape) if isinstance(shape, tuple | list) else shape
-    if count < 0:
-        raise ValueError("negative dimensions are not allowed")
+def _bits(shape: Any, dtype: Any, device: str | None) -> Any:
+    sizes = shape if isinstance(shape, tuple | list) else (shape,)
+    for size in sizes:
+        if size < 0:
+            raise ValueError("negative dimensions are not allowed")
+    if isinstance(dtype, int):
+        raise TypeError("the shape is one argument, as in rand((2, 3))")
+    count = math.prod(sizes)
     counter = _counter(device)
     z = (arange(count, device=device).astype(np.uint64) + counter) * _GOLDEN
     counter += count
@@ -73,14 +79,17 @@ def rand(
     shape: Any, dtype: Any = np.float32, *, device: str | None = None, requires_grad: bool = False
 ) -> Tensor:
     """Uniform samples from [0, 1)."""
-    return _leaf(_fraction(_bits(shape, device), np.finfo(dtype).nmant + 1, dtype), requires_grad)
+    return _leaf(
+        _fraction(_bits(shape, dtype, device), np.finfo(dtype).nmant + 1, dtype), requires_grad
+    )
 
 
 def randn(
     shape: Any, dtype: Any = np.float32, *, device: str | None = None, requires_grad: bool = False
 ) -> Tensor:
     """Samples from the standard normal distribution, by the Box-Muller transform."""
-    wide, bits = np.promote_types(np.finfo(dtype).dtype, np.float32), _bits(shape, device)
+    bits = _bits(shape, dtype, device)
+    wide = np.promote_types(np.finfo(dtype).dtype, np.float32)
     count = min(np.finfo(wide).nmant + 1, 32)
     radius = np.sqrt(-2 * np.log(1 - _fraction(bits, count, wide)))
     normal = radius * np.cos(2 * math.pi * _fraction(bits << 32, count, wide))

@@ -1,7 +1,5 @@
 """The "native" back end: a graph becomes a builtin function."""
 
-import ctypes
-
 from stillframe.ir.graph import Graph, Node
 from stillframe.ir.op import Elementwise, Reduction
 from stillframe.ir.ops.elementwise import cast
@@ -15,23 +13,8 @@ from stillframe.kernels.cpu.pairs import PART_OF
 from stillframe.kernels.executable import Executable
 from stillframe.kernels.scheduling import schedule
 
-_METH_FASTCALL = 0x80
 _FEW_PRODUCTS = 20_000
 _FEW = 128  # elements, on which the C library beats a call into NumPy's vector loops
-
-
-class _MethodDef(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
-
-
-_new_builtin = ctypes.PYFUNCTYPE(
-    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
-)(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
 def render(graph: Graph, processor: target.Target) -> tuple[str, list[object]]:
@@ -46,9 +29,7 @@ def compile_graph(graph: Graph) -> Executable:
     processor = target.host()
     source, objects = render(graph, processor)
     code = target.link(processor.compile(source), ["entry"], support.symbols())
-    method = _MethodDef(b"compiled_graph", code["entry"], _METH_FASTCALL, None)
-    builtin: Executable = _new_builtin(ctypes.addressof(method), (*objects, method, code), None)
-    return builtin
+    return support.as_builtin(code["entry"], (*objects, code))
 
 
 def _renders(node: Node) -> bool:

@@ -15,8 +15,30 @@ from stillframe.kernels.cpu.target import FAULT_BITS, host, link
 from stillframe.kernels.executable import GraphFailed
 
 ALIGNMENT = 64
+_METH_FASTCALL = 0x80
 _EXPORTS = "parallel new_output take_arena return_arena grow call_back interrupted finish".split()
 _NEW_FROM_DESCR = 94  # its place in NumPy's table of C functions, which is part of the stable ABI
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+_new_builtin = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
+
+
+def as_builtin(address: int, held: tuple[object, ...]) -> Callable[..., Any]:
+    """A METH_FASTCALL function, whose `self` is a tuple that starts with `held`."""
+    method = _MethodDef(b"compiled", address, _METH_FASTCALL, None)
+    builtin: Callable[..., Any] = _new_builtin(ctypes.addressof(method), (*held, method), None)
+    return builtin
 
 
 def data_of(code: Function, array: Value) -> Value:
