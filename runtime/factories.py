@@ -10,6 +10,8 @@ from stillframe.ir.graph import Node
 from stillframe.ir.ops.sources import constant, literal
 from stillframe.runtime import devices
 from stillframe.runtime.functions import creation
+from stillframe.runtime.functions.library import by_numpy
+from stillframe.runtime.functions.table import as_shape
 from stillframe.runtime.modes import Untraceable, recording
 from stillframe.runtime.promotion import as_array, copy_of
 from stillframe.runtime.tensor import Tensor
@@ -80,3 +82,30 @@ def arange(
     start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: str | None = None
 ) -> Tensor:
     return _make(device, False, lambda like: creation.arange(like, start, stop, step, dtype))
+
+
+def eye(
+    N: Any, M: Any = None, k: Any = 0, dtype: Any = None, *, device: str | None = None
+) -> Tensor:
+    def build(like: Tensor) -> Any:
+        on_diagonal = creation.offsets(like, *as_shape((N, N if M is None else M))) == k
+        return as_array(on_diagonal, like, like._default_float if dtype is None else dtype)
+
+    return _make(device, False, build)
+
+
+def linspace(
+    start: float,
+    stop: float,
+    num: int = 50,
+    endpoint: bool = True,
+    *,
+    dtype: Any = None,
+    device: str | None = None,
+) -> Tensor:
+    def build(like: Tensor) -> Any:
+        ends = (as_array(end, like, np.float64) for end in (start, stop))
+        values = by_numpy(np.linspace, *ends, num, endpoint, dtype=dtype)
+        return copy_of(as_array(values, like, like._default_float if dtype is None else dtype))
+
+    return _make(device, False, build)

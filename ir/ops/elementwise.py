@@ -280,15 +280,37 @@ tanh = _math(np.tanh, "tanh", lambda g, out: g * (1 - out * out))
 arcsin = _math(np.arcsin, "asin", lambda g, x: g / sqrt(1 - x * x))
 arccos = _math(np.arccos, "acos", lambda g, x: -g / sqrt(1 - x * x))
 arctan = _math(np.arctan, "atan", lambda g, x: g / (1 + x * x))
+arcsinh = _math(np.arcsinh, "asinh", lambda g, x: g / hypot(x, 1))
+arccosh = _math(np.arccosh, "acosh", lambda g, x: g / (sqrt(x - 1) * sqrt(x + 1)))
+arctanh = _math(np.arctanh, "atanh", lambda g, x: g / (1 - x * x))
 arctan2 = _math(
     np.arctan2,
     "atan2",
     lambda g, x, y: g * y / (x * x + y * y),
     lambda g, x, y: -g * x / (x * x + y * y),
 )
-hypot = _math(np.hypot, "hypot", lambda g, out, x: g * x / out, lambda g, out, y: g * y / out)
+hypot: Elementwise = _math(
+    np.hypot, "hypot", lambda g, out, x: g * (x / out), lambda g, out, y: g * (y / out)
+)
 fabs = _math(np.fabs, "fabs", lambda g, x: g * sign(x))
 copysign = _math(np.copysign, "copysign", lambda g, out, x: g * sign(x) * sign(out), None)
+nextafter = _declare(np.nextafter, None, lambda g: g, None)
+
+
+def _logaddexp(k: Emitter, x: Element, y: Element) -> Element:
+    k.warn("invalid", (x != x) | (y != y))
+    gap = k.where(x == y, 0, x) - k.where(x == y, 0, y)  # equal infinities are no distance apart
+    return k.where(gap > 0, x, y) + k.call("log1p", k.call("exp", -k.call("fabs", gap)))
+
+
+# From the difference of the operands, since `x - out` loses its digits where they are large.
+logaddexp: Elementwise = _declare(
+    np.logaddexp,
+    _logaddexp,
+    lambda g, x, y: g * exp(-logaddexp(y - x, 0)),
+    lambda g, x, y: g * exp(-logaddexp(x - y, 0)),
+    kinds="f",
+)
 
 # Comparisons and logic
 

@@ -14,6 +14,11 @@ from stillframe.ir.sizes import equal, product
 from stillframe.ir.types import ArrayType, DType, broadcast_shapes
 
 
+def accumulator(dtype: DType) -> DType:
+    """What sums of `dtype` are kept in: half precision would lose most of a long one."""
+    return np.dtype(np.float32) if dtype == np.float16 else dtype
+
+
 def _declare(
     name: str, combine: Elementwise, start: Callable[[DType], Any], grad: Rule
 ) -> Reduction:
@@ -26,8 +31,8 @@ def _declare(
         return ArrayType(x.dtype, tuple(1 if a in axes else n for a, n in enumerate(x.shape)))
 
     def array(xp: Any, x: Any, axes: tuple[int, ...]) -> Any:
-        keep_dtype = {"dtype": x.dtype} if combine in (add, multiply) else {}
-        return getattr(x, name)(axis=axes, keepdims=True, **keep_dtype)
+        wide = {"dtype": accumulator(x.dtype)} if combine in (add, multiply) else {}
+        return getattr(x, name)(axis=axes, keepdims=True, **wide).astype(x.dtype, copy=False)
 
     return Reduction(
         name=name, infer=infer, array=array, combine=combine, start=start, grads=(grad,)
@@ -53,7 +58,10 @@ def _prod_grad(g: Value, x: Value, axes: tuple[int, ...]) -> Value:
     is_zero = where(x == 0, 1, 0)
     nonzero = where(x == 0, 1, x)
     other_zeros = reduce_sum(is_zero, axes=axes) - is_zero
-    return where(other_zeros == 0, g * (reduce_prod(nonzero, axes=axes) / nonzero), 0)
+    # Where there is one other zero, it is a factor, which a second derivative must find.
+    zeros = where(x == 0, x, 0)
+    factor = where(other_zeros == 0, 1, reduce_sum(zeros, axes=axes) - zeros)
+    return g * factor * where(other_zeros > 1, 0, reduce_prod(nonzero, axes=axes) / nonzero)
 
 
 reduce_sum = _declare("sum", add, lambda dtype: 0, lambda g, shape: broadcast(g, to=shape))

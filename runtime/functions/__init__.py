@@ -4,26 +4,22 @@ Each takes the arguments of NumPy's that it gets exactly right. Any other raises
 means that NumPy itself makes the call.
 """
 
+# ruff: noqa: F401
 from stillframe.runtime.functions import (
+    copies,
     creation,
+    einsum,
     elementwise,
     indexing,
     library,
+    linalg,
     products,
     reductions,
+    scans,
     shapes,
+    sorting,
     ufuncs,
 )
 from stillframe.runtime.functions.table import NUMPY
 
-__all__ = [
-    "NUMPY",
-    "creation",
-    "elementwise",
-    "indexing",
-    "library",
-    "products",
-    "reductions",
-    "shapes",
-    "ufuncs",
-]
+__all__ = ["NUMPY"]

@@ -7,9 +7,9 @@ import numpy as np
 
 from stillframe.ir.ops import views
 from stillframe.ir.ops.sources import iota
-from stillframe.ir.sizes import Symbolic
+from stillframe.ir.sizes import Size, Symbolic
 from stillframe.runtime.array import Array
-from stillframe.runtime.functions import elementwise, shapes
+from stillframe.runtime.functions import elementwise, library, shapes
 from stillframe.runtime.functions.table import NUMPY, as_shape, implements, known_integer
 from stillframe.runtime.promotion import as_array, copy_of, leader
 
@@ -137,7 +137,7 @@ def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
 @implements(np.indices)
 def indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
     shape = as_shape(dimensions)
-    axes = _open_mesh([arange(leader(), size, dtype=dtype) for size in shape])
+    axes = open_mesh([arange(leader(), size, dtype=dtype) for size in shape])
     return axes if sparse else shapes.stack([views.broadcast(each, to=shape) for each in axes])
 
 
@@ -155,7 +155,7 @@ def grid(key: Any, sparse: bool) -> Any:
         vectors = [like._literal(np.ravel(each)) for each in found]
     if not isinstance(key, tuple):
         return vectors[0]
-    axes, shape = _open_mesh(vectors), tuple(each.size for each in vectors)
+    axes, shape = open_mesh(vectors), tuple(each.size for each in vectors)
     return axes if sparse else shapes.stack([views.broadcast(each, to=shape) for each in axes])
 
 
@@ -166,12 +166,28 @@ def ix_(*args: Any) -> tuple[Any, ...]:
     if any(each.ndim != 1 for each in vectors):
         raise ValueError("Cross index must be 1 dimensional")
     vectors = [as_array(v, like, np.intp) if v.size == 0 else v for v in vectors]
-    return _open_mesh([v.nonzero()[0] if v.dtype == bool else v for v in vectors])
+    return open_mesh([v.nonzero()[0] if v.dtype == bool else v for v in vectors])
 
 
-def _open_mesh(vectors: list[Any]) -> tuple[Any, ...]:
+def open_mesh(vectors: list[Any]) -> tuple[Any, ...]:
     """Each vector along an axis of its own."""
     return tuple(
         views.reshape(each, to=(1,) * at + each.shape + (1,) * (len(vectors) - at - 1))
         for at, each in enumerate(vectors)
     )
+
+
+def offsets(like: Array, rows: Size, columns: Size) -> Any:
+    """Which diagonal each element of a matrix is on."""
+    down, across = open_mesh([iota.like(like, count=size) for size in (rows, columns)])
+    return across - down
+
+
+@library.composes(np.real, plain=False)
+def real(val: Any) -> Any:
+    return views.part(val, to="real") if val.dtype.kind == "c" else val
+
+
+@library.composes(np.imag, plain=False)
+def imag(val: Any) -> Any:
+    return views.part(val, to="imag") if val.dtype.kind == "c" else views.zeros(val, val.shape)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -15,7 +16,7 @@ from stillframe.ir.ops.views import inverse, permute
 from stillframe.ir.sizes import Shape, Size, Symbolic, example, substitute, symbols_in
 from stillframe.ir.types import ArrayType, same_shape
 from stillframe.runtime.array import Array
-from stillframe.runtime.functions.table import as_shape, known_integer
+from stillframe.runtime.functions.table import as_shape, implements, known_integer
 from stillframe.runtime.modes import grad_mode, open_recording
 from stillframe.runtime.promotion import FreeFloat, copy_of, leader
 
@@ -24,7 +25,8 @@ from stillframe.runtime.promotion import FreeFloat, copy_of, leader
 _NAMES = {
     0: "eye identity tri hanning hamming blackman fft.fftfreq fft.rfftfreq triu_indices"
     " tril_indices",
-    1: "sort argsort partition argpartition cumsum cumprod diff median ptp trace"
+    1: "sort argsort partition argpartition cumsum cumprod cumulative_sum cumulative_prod"
+    " diff median ptp trace linalg.vector_norm linalg.matrix_norm"
     " triu tril tile repeat pad count_nonzero nan_to_num angle sinc nansum nanprod nanmean nanvar"
     " nanstd nanmax nanmin nanmedian nancumsum nanargmax nanargmin unravel_index column_stack"
     " dstack vander diag delete"
@@ -102,7 +104,7 @@ def call(function: str, arity: int, /, *args: Any, **kwargs: Any) -> Any:
     open_recording().checks.append(node)
     nodes = [Node(result, node, index=at) for at in range(len(types))] if several else [node]
     outs = [
-        returned[id(each)] if id(each) in returned else _resembling(each, like._new(node))
+        returned[id(each)] if id(each) in returned else resembling(each, like._new(node))
         for each, node in zip(samples, nodes)
     ]
     if out is not None:
@@ -116,11 +118,11 @@ def _overwrites(function: str, args: Sequence[Any], kwargs: dict[str, Any]) -> b
     return bool(overwrite_input or not kwargs.get("copy", True))
 
 
-def _resembling(sample: Any, array: Any) -> Any:
+def resembling(sample: Any, array: Any) -> Any:
     """A fresh `array`, as a scalar if `sample` is one, else in the memory order of `sample`."""
     if isinstance(sample, np.generic):
         return array._as_result()
-    if sample.flags.c_contiguous or hasattr(array, "requires_grad"):
+    if sample.flags.c_contiguous or is_tensor(array):
         return array  # a Tensor's results are always row-major
     order = _axis_order(sample.strides)
     return permute(copy_of(permute(array, to=order)), to=inverse(order))
@@ -139,10 +141,18 @@ def overwrite(out: Any, value: Any) -> Any:
     return out
 
 
+def is_tensor(value: Any) -> bool:
+    return hasattr(value, "requires_grad")
+
+
+def is_tracked(value: Any) -> bool:
+    """Whether what is computed from it now will need a gradient."""
+    return grad_mode.get() and getattr(value, "requires_grad", False)
+
+
 def check_constant(function: str, arrays: Iterable[Any], results: Iterable[Any]) -> None:
     """Refuse to lose a gradient in silence."""
-    tracked = grad_mode.get() and any(getattr(each, "requires_grad", False) for each in arrays)
-    if tracked and any(each.dtype.kind in "fc" for each in results):
+    if any(map(is_tracked, arrays)) and any(each.dtype.kind in "fc" for each in results):
         raise NotImplementedError(f"np.{function} has no gradient; detach() its arguments first")
 
 
@@ -186,6 +196,17 @@ def _infer(function: str, arguments: Arguments, arrays: list[Any]) -> _Trial:
     return trial(int)
 
 
+def stand_in(array: Any, value_of: Callable[[Any], int]) -> Any:
+    """A real array with the dtype and the memory order of a traced one."""
+    shape = tuple(map(value_of, array.shape))
+    if len(shape) < 2:
+        return np.ones(shape, array.dtype)
+    order = _axis_order([example(stride) for stride in array._strides()])
+    made = np.empty([shape[axis] for axis in order], array.dtype).transpose(inverse(order))
+    made[...] = np.eye(*shape[-2:], dtype=array.dtype)
+    return made
+
+
 def _probe(
     function: str, arguments: Arguments, arrays: list[Any], value_of: Callable[[Any], int]
 ) -> tuple[Any, dict[int, Any]]:
@@ -193,17 +214,7 @@ def _probe(
 
     Also gives, by the id of a result, each argument that the call hands back as it is.
     """
-
-    def stand_in(array: Any) -> Any:
-        shape = tuple(map(value_of, array.shape))
-        if len(shape) < 2:
-            return np.ones(shape, array.dtype)
-        order = _axis_order([example(stride) for stride in array._strides()])
-        made = np.empty([shape[axis] for axis in order], array.dtype).transpose(inverse(order))
-        made[...] = np.eye(*shape[-2:], dtype=array.dtype)
-        return made
-
-    stand_ins = [stand_in(array) for array in arrays]
+    stand_ins = [stand_in(array, value_of) for array in arrays]
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         sample = arguments.call(np, function, stand_ins)
     returned = {}
@@ -211,7 +222,7 @@ def _probe(
         if not isinstance(each, np.ndarray | np.generic) or each.dtype.kind not in "biufc":
             raise TypeError(f"np.{function} does not return a numeric array here")
         for given, array in zip(stand_ins, arrays):
-            if each is given and each.ndim and not hasattr(leader(arrays), "requires_grad"):
+            if each is given and each.ndim and not is_tensor(leader(arrays)):
                 returned[id(each)] = array
             elif each is given or np.may_share_memory(each, given):
                 raise TypeError(f"np.{function} returns a view here")
@@ -238,3 +249,41 @@ LIBRARY: dict[Any, Callable[..., Any]] = {
     for arity, names in _NAMES.items()
     for name in names.split()
 } | {np.histogram: _histogram, np.average: _average, np.insert: _insert}
+
+
+def by_numpy(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Have NumPy compute it, now or when the graph runs. The result has no gradient."""
+    like: Any = leader(args, list(kwargs.values()))
+    if not like._traced:
+        return like._through_numpy(function, function.__name__, args, kwargs)
+    if function not in LIBRARY:
+        raise TypeError(f"np.{function.__name__} has no form for these arguments")
+    return LIBRARY[function](*args, **kwargs)
+
+
+def composes(original: Any, plain: bool = True) -> Callable[[Any], Callable[..., Any]]:
+    """As `implements`, for a function that covers only part of NumPy's and leaves it the rest.
+
+    That is any argument that it does not name, and any call for which it returns NotImplemented.
+    Unless `plain`, it is plain arrays too: they need no gradient, and would run no faster.
+    """
+
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        signature = inspect.signature(function)
+
+        def covers(args: Any, kwargs: dict[str, Any]) -> bool:
+            try:
+                signature.bind(*args, **kwargs)
+            except TypeError:
+                return False
+            return plain or is_tensor(leader(args, list(kwargs.values())))
+
+        @implements(original)
+        @functools.wraps(function)
+        def general(*args: Any, **kwargs: Any) -> Any:
+            found = function(*args, **kwargs) if covers(args, kwargs) else NotImplemented
+            return by_numpy(original, *args, **kwargs) if found is NotImplemented else found
+
+        return general
+
+    return register

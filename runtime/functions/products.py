@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from stillframe.ir.ops import reductions, views
-from stillframe.ir.sizes import product
+from stillframe.ir.sizes import equal, product
 from stillframe.ir.types import same_shape
 from stillframe.runtime.array import Array
 from stillframe.runtime.functions import elementwise, library, shapes
-from stillframe.runtime.functions.table import implements
+from stillframe.runtime.functions.table import NUMPY, as_axes, as_size, implements
 from stillframe.runtime.promotion import as_array, copy_of, leader, result_dtype
 
 
@@ -59,3 +59,40 @@ def outer(a: Any, b: Any, out: Any = None) -> Any:
     like = leader(a, b)
     column, row = shapes.reshape(as_array(a, like), (-1, 1)), shapes.reshape(as_array(b, like), -1)
     return elementwise.call(np.multiply, column, row, out=out)
+
+
+@library.composes(np.tensordot)
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
+    like = leader(a, b)
+    a, b = as_array(a, like), as_array(b, like)
+    if not isinstance(axes, list | tuple):
+        axes = range(-int(as_size(axes)), 0), range(int(as_size(axes)))
+    left, right = (as_axes(each, x.ndim) for each, x in zip(axes, (a, b), strict=True))
+    a = shapes.moveaxis(a, left, range(-len(left), 0))
+    b = shapes.moveaxis(b, right, range(len(right)))
+    rows, inner = a.shape[: a.ndim - len(left)], a.shape[a.ndim - len(left) :]
+    columns = b.shape[len(right) :]
+    if not same_shape(inner, b.shape[: len(right)]):
+        raise ValueError(f"tensordot: cannot sum {inner} against {b.shape[: len(right)]}")
+    flat = matmul(
+        views.reshape(a, to=(product(rows), product(inner))),
+        views.reshape(b, to=(product(inner), product(columns))),
+    )
+    return views.reshape(flat, to=rows + columns)
+
+
+def vecdot(x1: Any, x2: Any, /, *, axis: Any = -1) -> Any:
+    like = leader(x1, x2)
+    x, y = (shapes.moveaxis(as_array(each, like), as_size(axis), -1) for each in (x1, x2))
+    if not equal(x.shape[-1], y.shape[-1]):
+        raise ValueError(f"vecdot: the vectors have the sizes {x.shape[-1]} and {y.shape[-1]}")
+    dtype = result_dtype(like, [x, y])
+    x, y = (as_array(each, like, reductions.accumulator(dtype)) for each in (x, y))
+    x = elementwise.call(np.conjugate, x) if dtype.kind == "c" else x
+    return as_array((x * y).sum(-1, x.dtype), like, dtype)._as_result()
+
+
+# The array API's second names for these.
+NUMPY[np.linalg.matmul] = lambda x1, x2, /: matmul(x1, x2)
+NUMPY[np.linalg.tensordot] = lambda x1, x2, /, *, axes=2: tensordot(x1, x2, axes)
+NUMPY[np.linalg.vecdot] = vecdot

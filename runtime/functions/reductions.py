@@ -9,7 +9,13 @@ import numpy as np
 
 from stillframe.ir.op import Reduction
 from stillframe.ir.ops import views
-from stillframe.ir.ops.reductions import reduce_max, reduce_min, reduce_prod, reduce_sum
+from stillframe.ir.ops.reductions import (
+    accumulator,
+    reduce_max,
+    reduce_min,
+    reduce_prod,
+    reduce_sum,
+)
 from stillframe.ir.ops.sources import iota
 from stillframe.ir.sizes import Size, at_least, product
 from stillframe.ir.types import BOOL, INDEX, DType
@@ -30,7 +36,7 @@ def _reduction(*originals: Any) -> Callable[[Callable[..., Any]], Callable[..., 
         @functools.wraps(function)
         def general(*args: Any, out: Any = None, **kwargs: Any) -> Any:
             native = len(args) <= count and kwargs.keys() <= names
-            if native or hasattr(leader(args), "requires_grad"):
+            if native or library.is_tensor(leader(args)):
                 result = function(*args, **kwargs)
             else:
                 result = library.call(originals[0].__name__, 1, *args, **kwargs)
@@ -48,8 +54,7 @@ def _reduce(op: Reduction, a: Any, axis: Any, keepdims: bool, dtype: Any = None)
         raise TypeError("axis must be None, an int or a tuple of ints")
     a = as_array(a, dtype=dtype)
     axes = () if a.ndim == 0 and axis in (0, -1) else _axes(a, axis)  # a leniency of ufuncs
-    # Half precision would lose most of a long sum.
-    wide = as_array(a, a, np.float32) if a.dtype == np.float16 else a
+    wide = as_array(a, a, accumulator(a.dtype))
     result = wide._apply_in_layout(op, [wide], {"axes": axes})
     result = as_array(result, a, a.dtype)
     if not keepdims:
@@ -63,7 +68,7 @@ def _axes(a: Any, axis: Any) -> tuple[int, ...]:
     return tuple(range(a.ndim) if axis is None else sorted(as_axes(axis, a.ndim)))
 
 
-def _accumulator(a: Any, dtype: Any) -> DType:
+def total_dtype(a: Any, dtype: Any) -> DType:
     if dtype is not None:
         wanted: DType = np.dtype(dtype)
         return wanted
@@ -74,13 +79,13 @@ def _accumulator(a: Any, dtype: Any) -> DType:
 @_reduction(np.sum)
 def sum_(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     a = as_array(a)
-    return _reduce(reduce_sum, a, axis, keepdims, _accumulator(a, dtype))
+    return _reduce(reduce_sum, a, axis, keepdims, total_dtype(a, dtype))
 
 
 @_reduction(np.prod)
 def prod(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     a = as_array(a)
-    return _reduce(reduce_prod, a, axis, keepdims, _accumulator(a, dtype))
+    return _reduce(reduce_prod, a, axis, keepdims, total_dtype(a, dtype))
 
 
 @_reduction(np.max, np.amax)
@@ -100,7 +105,7 @@ def _first_extreme(op: Reduction, name: str, a: Any, axis: Any, keepdims: bool) 
         return a._new(devices.namespace(a.device).asarray(found))
     if a.dtype.kind == "c" or isinstance(axis, tuple):
         return library.call(name, 1, a, axis, keepdims=keepdims)
-    a = a.detach() if hasattr(a, "requires_grad") else a._new(a._value())
+    a = a.detach() if library.is_tensor(a) else a._new(a._value())
     axes = _axes(a, axis)
     folded = tuple(size if at in axes else 1 for at, size in enumerate(a.shape))
     order = views.reshape(iota.like(a, count=product(folded)), to=folded)
@@ -135,7 +140,7 @@ def _count(a: Any, axis: Any, ddof: Any = 0) -> Size:
     return count if a._traced else max(count, 0)
 
 
-def _floating(a: Any, dtype: Any) -> Any:
+def floating(a: Any, dtype: Any = None) -> Any:
     """`a` in the dtype that its statistics have."""
     a = as_array(a, dtype=dtype)
     if a.dtype.kind in "fc":
@@ -147,20 +152,39 @@ def _floating(a: Any, dtype: Any) -> Any:
 
 @_reduction(np.mean)
 def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-    a = _floating(a, dtype)
+    a = floating(a, dtype)
     total = sum_(a, axis, np.promote_types(a.dtype, np.float32), keepdims=keepdims)
     return as_array(call(np.divide, total, _count(a, axis)), a, a.dtype)._as_result()
 
 
-@_reduction(np.var)
-def var(a: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
-    a = _floating(a, None)
-    spread = call(np.subtract, a, mean(a, axis, keepdims=True))
+def _spread(a: Any, axis: Any, ddof: Any, correction: Any, keepdims: bool, root: bool) -> Any:
+    if correction is not None and ddof != 0:
+        raise ValueError("ddof and correction can't be provided simultaneously")
+    a = floating(a)
+    # NumPy sums the squares of a plain float16 array in float16, where they soon overflow.
+    wide = as_array(a, a, accumulator(a.dtype)) if library.is_tensor(a) else a
+    spread = call(np.subtract, wide, mean(wide, axis, keepdims=True))
     spread = call(np.absolute, spread) if a.dtype.kind == "c" else spread
     total = sum_(call(np.square, spread), axis, keepdims=keepdims)
-    return call(np.divide, total, _count(a, axis, ddof))
+    found = call(np.divide, total, _count(a, axis, ddof if correction is None else correction))
+    found = call(np.sqrt, found) if root else found
+    return found if wide is a else as_array(found, a, a.dtype)
+
+
+@_reduction(np.var)
+def var(
+    a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False, correction: Any = None
+) -> Any:
+    return _spread(a, axis, ddof, correction, keepdims, root=False)
 
 
 @_reduction(np.std)
-def std(a: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
-    return call(np.sqrt, var(a, axis, ddof=ddof, keepdims=keepdims))
+def std(
+    a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False, correction: Any = None
+) -> Any:
+    return _spread(a, axis, ddof, correction, keepdims, root=True)
+
+
+@library.composes(np.count_nonzero)
+def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return sum_(as_array(a, dtype=BOOL), axis, keepdims=keepdims)

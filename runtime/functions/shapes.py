@@ -21,7 +21,7 @@ from stillframe.ir.sizes import (
     smaller,
     wrapped,
 )
-from stillframe.ir.types import is_dense
+from stillframe.ir.types import broadcast_shapes, is_dense
 from stillframe.runtime.functions.table import (
     NUMPY,
     as_axes,
@@ -118,13 +118,21 @@ def broadcast_to(array: Any, shape: Any) -> Any:
     return views.broadcast(as_array(array), to=as_shape(shape))
 
 
-def _at_least(rank: int, a: Any, /) -> Any:
+@implements(np.broadcast_arrays)
+def broadcast_arrays(*args: Any) -> tuple[Any, ...]:
+    like = leader(args)
+    arrays = [as_array(each, like)._as_array() for each in args]
+    shape = broadcast_shapes(*(each.shape for each in arrays))
+    return tuple(x if x.shape == shape else views.broadcast(x, to=shape) for x in arrays)
+
+
+def at_least_rank(rank: int, a: Any, /) -> Any:
     a = as_array(a)
     return a if a.ndim >= rank else views.reshape(a, to=(1,) * (rank - a.ndim) + a.shape)
 
 
-NUMPY[np.atleast_1d] = functools.partial(_at_least, 1)
-NUMPY[np.atleast_2d] = functools.partial(_at_least, 2)
+NUMPY[np.atleast_1d] = functools.partial(at_least_rank, 1)
+NUMPY[np.atleast_2d] = functools.partial(at_least_rank, 2)
 
 
 def span(entry: slice, size: Size) -> Span:
@@ -157,6 +165,10 @@ def flip(m: Any, axis: Any = None) -> Any:
         return copy_of(m)._as_result()
     axes = range(m.ndim) if axis is None else as_axes(axis, m.ndim)
     return sliced(m, dict.fromkeys(axes, slice(None, None, -1)))
+
+
+NUMPY[np.flipud] = lambda m: flip(m, as_axis(0, m.ndim))
+NUMPY[np.fliplr] = lambda m: flip(m, as_axis(1, m.ndim))
 
 
 def _joinable(arrays: Any) -> list[Any]:
@@ -213,37 +225,60 @@ def stack(arrays: Sequence[Any], axis: int = 0) -> Any:
 
 @implements(np.vstack)
 def vstack(tup: Sequence[Any]) -> Any:
-    return concatenate([_at_least(2, item) for item in _joinable(tup)])
+    return concatenate([at_least_rank(2, item) for item in _joinable(tup)])
 
 
 @implements(np.hstack)
 def hstack(tup: Sequence[Any]) -> Any:
-    items = [_at_least(1, item) for item in _joinable(tup)]
+    items = [at_least_rank(1, item) for item in _joinable(tup)]
     return concatenate(items, 0 if items[0].ndim == 1 else 1)
+
+
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+
+
+@implements(np.array_split)
+def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+    axis = as_axis(axis, ary.ndim)
+    if is_sequence(indices_or_sections):
+        cuts = list(indices_or_sections)
+    else:
+        count = int(as_size(indices_or_sections))
+        if count <= 0:
+            raise ValueError("number sections must be larger than 0.")
+        each, extra = ary.shape[axis] // count, ary.shape[axis] % count
+        cuts = [each * part + smaller(part, extra) for part in range(1, count)]
+    return [sliced(ary, {axis: slice(*ends)}) for ends in itertools.pairwise([0, *cuts, None])]
 
 
 @implements(np.split)
 def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
-    axis = as_axis(axis, ary.ndim)
-    if isinstance(indices_or_sections, list | tuple | range):
-        cuts = list(indices_or_sections)
-    else:
-        count = int(as_size(indices_or_sections))
-        if count <= 0 or not equal(ary.shape[axis] % count, 0):
+    if not is_sequence(indices_or_sections):
+        count, size = int(as_size(indices_or_sections)), ary.shape[as_axis(axis, ary.ndim)]
+        if count <= 0 or not equal(size % count, 0):
             raise ValueError("array split does not result in an equal division")
-        cuts = [ary.shape[axis] // count * part for part in range(1, count)]
-    return [sliced(ary, {axis: slice(*ends)}) for ends in itertools.pairwise([0, *cuts, None])]
+        indices_or_sections = [size // count * part for part in range(1, count)]
+    return array_split(ary, indices_or_sections, axis)
+
+
+@implements(np.unstack)
+def unstack(x: Any, /, *, axis: int = 0) -> tuple[Any, ...]:
+    return tuple(moveaxis(x, as_size(axis), 0))
 
 
 @implements(np.roll)
-def roll(a: Any, shift: Any, axis: int | None = None) -> Any:
+def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     if axis is None:
         return reshape(roll(reshape(a, -1), shift, 0), a.shape)
-    if isinstance(axis, tuple | list):
-        shifts = shift if isinstance(shift, tuple | list) else [shift] * len(axis)
-        for each in zip(shifts, axis, strict=True):
-            a = roll(a, *each)
-        return a
-    axis = as_axis(axis, a.ndim)
-    cut = -int(as_size(shift)) % (int(a.shape[axis]) or 1)
+    if is_sequence(shift) or is_sequence(axis):
+        shifts, axes = (list(each) if is_sequence(each) else [each] for each in (shift, axis))
+        (count,) = broadcast_shapes((len(shifts),), (len(axes),))
+        for at in range(count):
+            a = roll(a, shifts[at % len(shifts)], axes[at % len(axes)])
+        return a if count else a._laid_out_like(copy_of(a))
+    axis, cut = as_axis(axis, a.ndim), -as_size(shift)
+    size = a.shape[axis]
+    if is_local(cut) or not -size <= cut <= size:  # a slice takes any nearer cut as it is
+        cut = cut - cut // size * size if size else 0
     return a._laid_out_like(copy_of(concatenate(split(a, [cut], axis)[::-1], axis)))

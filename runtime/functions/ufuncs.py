@@ -12,6 +12,7 @@ from stillframe.runtime.functions import (
     library,
     products,
     reductions,
+    scans,
     shapes,
 )
 from stillframe.runtime.promotion import as_array, leader
@@ -24,6 +25,7 @@ _REDUCTIONS: dict[np.ufunc, Callable[..., Any]] = {
     np.logical_or: reductions.any_,
     np.logical_and: reductions.all_,
 }
+_SCANS: dict[np.ufunc, Callable[..., Any]] = {np.add: scans.cumsum, np.multiply: scans.cumprod}
 _WITHOUT_OPS = (np.modf, np.frexp, np.vecdot, np.matvec, np.vecmat)
 
 
@@ -31,6 +33,9 @@ def apply(ufunc: np.ufunc, method: str, /, *args: Any, **kwargs: Any) -> Any:
     """Returns NotImplemented for what only NumPy can do."""
     if method == "__call__" and ufunc is np.matmul:
         return products.matmul(*args, **kwargs)
+    is_vecdot = method == "__call__" and ufunc is np.vecdot
+    if is_vecdot and len(args) == 2 and kwargs.keys() <= {"axis"}:
+        return products.vecdot(*args, **kwargs)
     if method == "__call__" and ufunc is np.divmod and len(args) == 2 and not kwargs:
         return elementwise.call(np.floor_divide, *args), elementwise.call(np.remainder, *args)
     like = leader(args)
@@ -50,6 +55,8 @@ def apply(ufunc: np.ufunc, method: str, /, *args: Any, **kwargs: Any) -> Any:
         return None
     if method == "at" and like._traced:
         return _at(ufunc, *args, **kwargs)
+    if method == "accumulate" and ufunc in _SCANS and library.is_tensor(like):
+        return _accumulate(ufunc, *args, **kwargs)
     if method == "reduce" and ufunc in _REDUCTIONS:
         return _reduce(ufunc, *args, **kwargs)
     if method in ("reduce", "accumulate", "reduceat") and like._traced:
@@ -66,6 +73,10 @@ def _outer(ufunc: np.ufunc, a: Any, b: Any, /, **kwargs: Any) -> Any:
 
 def _reduce(ufunc: np.ufunc, array: Any, axis: Any = 0, **kwargs: Any) -> Any:
     return _REDUCTIONS[ufunc](array, axis, **kwargs)
+
+
+def _accumulate(ufunc: np.ufunc, array: Any, axis: Any = 0, **kwargs: Any) -> Any:
+    return _SCANS[ufunc](array, axis, **kwargs)
 
 
 def _adds_exactly(a: Any, key: Any, b: Any, /) -> bool:
