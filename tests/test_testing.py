@@ -1,3 +1,6 @@
+import subprocess
+import sys
+import unittest
 from dataclasses import dataclass
 
 import numpy as np
@@ -5,7 +8,7 @@ import pytest
 
 import stillframe as sf
 from stillframe import nn, testing
-from stillframe.testing import results
+from stillframe.testing import functions, results
 
 
 @dataclass(slots=True)
@@ -64,3 +67,144 @@ def test_rounding_nan_and_cycles_are_accepted(monkeypatch):
     monkeypatch.setattr(results, "to_static", lambda fn: fn)
     testing.assert_results(lambda: build(runs.pop()))
     assert not runs
+
+
+X = np.array([0.5, -1.5, 2.0])
+
+
+def with_gradient(function, rule):
+    wrapped = sf.custom_vjp(function)
+    wrapped.defvjp(lambda x: (function(x), x), rule)
+    return wrapped
+
+
+def test_a_function_with_other_arguments_and_several_results():
+    def function(x, rows, scale, fixed):
+        return x[rows] * scale * fixed, x > 0
+
+    inputs = [X, np.array([2, 2]), 3, np.float64(2)]
+    testing.function_tester(function, function, inputs, requires_grad=[True, False, False, False])
+
+
+def test_a_reference_gradient_replaces_finite_differences():
+    through = with_gradient(np.sign, lambda x, g: g)
+    testing.function_tester(through, np.sign, [X], ref_grad=lambda x, dy: [dy])
+    with pytest.raises(AssertionError, match="gradient 0 differs"):
+        testing.function_tester(through, np.sign, [X])
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x * x + 1e-9, "output 0 differs"),
+        (lambda x: (x * x)[None], r"output 0 has shape \(1, 3\)"),
+        (lambda x: (x * x, x), "found 2, but expected 1"),
+        (lambda x: X * X, "output 0 is a ndarray"),
+        (lambda x: x * x.detach(), "gradient 0 differs"),
+        (lambda x: (x * x).detach(), "gradient 0 differs"),
+        (lambda x: setattr(x, "grad", None) or x * x, "accumulated gradient"),
+        (lambda x: setattr(x, "requires_grad", True) or x * x, "when input 0 wants none"),
+        (lambda x: x * x + (x * 1).recompute, "under recompute"),
+        (lambda x: x * x + 4096 - 4096, "in float16"),
+    ],
+)
+def test_each_kind_of_fault_is_found(function, message):
+    with pytest.raises(AssertionError, match=message):
+        testing.function_tester(function, np.square, [X], backends=())
+
+
+def test_faults_of_compiled_code_and_of_second_derivatives_are_found(monkeypatch):
+    with pytest.raises(sf.GraphBreakError):
+        testing.function_tester(lambda x: x * x + 0 * len(x.tolist()), np.square, [X])
+    with pytest.raises(AssertionError, match="second derivative"):
+        flat = lambda x: x.detach() * (2 * x - x.detach())  # noqa: E731
+        testing.function_tester(flat, np.square, [X], second_order=True, backends=())
+    monkeypatch.setattr(functions, "to_static", lambda f, *_, **__: lambda fn, *a: f(np.sin, *a))
+    with pytest.raises(AssertionError, match="native back end"):
+        testing.function_tester(np.square, np.square, [X])
+
+
+def test_inputs_keep_their_strides_and_their_values():
+    def function(x):
+        seen.add(tuple(stride // x.itemsize for stride in x.detach().numpy().strides))
+        return x * 2
+
+    seen, x = set(), np.arange(12.0).reshape(3, 4)[::-1, ::2].T
+    testing.function_tester(function, lambda x: x * 2, [x], backends=())
+    assert seen == {(2, -4)} and x[0].tolist() == [8, 4, 0]
+
+
+def test_product():
+    assert testing.product({"a": [1, 2], "b": "xy"}) == [
+        {"a": a, "b": b} for a in (1, 2) for b in "xy"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [({"gpu": 0}, "key 'gpu'"), ({"backend": "c"}, "backend 'c'"), ({"device": "tpu"}, "'tpu'")],
+)
+def test_a_config_that_means_nothing(config, message):
+    with pytest.raises(ValueError, match=message):
+        testing.inject_backend_tests(None, [config])
+
+
+def test_decorators_refuse_what_they_would_not_repeat():
+    with pytest.raises(TypeError, match="one or more dicts"):
+        testing.parameterize(testing.product({"a": [1]}))
+    for decorate in (testing.parameterize({"a": 1}), testing.inject_backend_tests(None, [{}])):
+        with pytest.raises(TypeError, match="TestCase"):
+            decorate(type("Old", (unittest.TestCase,), {}))
+    with pytest.raises(AttributeError, match="test_typo"):
+        testing.inject_backend_tests(["test_typo"], [{}])(Box)
+
+
+STACKED = """
+import numpy as np
+from stillframe import testing
+
+class Base:
+    def test_inherited(self, config):
+        assert config.xp is np and config.device == "cpu"
+
+@testing.parameterize(*testing.product({"n": [1, 2]}))
+@testing.inject_backend_tests(None, [{}, {"compiled": True}, {"device": "cuda:99"}])
+@testing.parameterize({"f": lambda x: -x})
+class TestAll(Base):
+    def setup_method(self):
+        self.x = np.ones(self.n)
+
+    def test_own(self, n, backend_config):
+        x = backend_config.get_array(self.x)
+        assert x is not self.x and backend_config.wrap(self.f)(x).tolist() == [-1] * n
+
+@testing.inject_backend_tests(["test_inherited"], [{"backend": "array"}])
+class TestSome(Base):
+    def test_once(self):
+        pass
+
+@testing.parameterize({"a": 1, "b": 2}, {"b": 3, "a": 2})
+def test_function(a, b):
+    assert b == a + 1
+"""
+
+
+def run_python(*arguments):
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_decorators_stack(tmp_path):
+    (tmp_path / "test_stacked.py").write_text(STACKED)
+    report = run_python("-m", "pytest", "-rs", "-p", "no:cacheprovider", str(tmp_path))
+    assert "12 passed, 4 skipped" in report and "cuda:99 is not available" in report
+
+
+def test_the_checks_work_without_pytest():
+    run_python(
+        "-c",
+        "import sys; sys.modules['pytest'] = None; import numpy as np, stillframe as sf;"
+        "sf.testing.assert_results(lambda x: x + 1, np.ones(2));"
+        "sf.testing.function_tester(sf.sin, np.sin, [np.ones(2)], backends=['array'])",
+    )

@@ -88,9 +88,16 @@ def _compare_arrays(actual: Any, expected: Any, where: str) -> None:
     if expected.dtype.kind not in "fc":
         np.testing.assert_array_equal(actual, expected, message)
         return
-    tolerance = _TOLERANCES.get(expected.real.itemsize, _DOUBLE_TOLERANCE)
-    # After cancellation, an element's error follows the size of its terms and not its own.
-    sizes = np.abs(np.asarray(expected)[np.isfinite(expected)])
-    typical = float(np.median(sizes[sizes > 0].astype(np.float64))) if sizes.any() else 0.0
-    absolute = tolerance * max(typical, 0.1)
+    tolerance = tolerance_of(expected.dtype)
+    absolute = tolerance * scale_of(expected)
     np.testing.assert_allclose(actual, expected, tolerance, absolute, err_msg=message)
+
+
+def tolerance_of(dtype: np.dtype[Any]) -> float:
+    return _TOLERANCES.get(np.finfo(dtype).dtype.itemsize, _DOUBLE_TOLERANCE)
+
+
+def scale_of(expected: Any) -> float:
+    """After cancellation, an element's error follows the size of its terms and not its own."""
+    sizes = np.abs(np.asarray(expected)[np.isfinite(expected)].astype(np.complex128))
+    return max(float(np.median(sizes[sizes > 0])) if sizes.any() else 0.0, 0.1)
