@@ -12,15 +12,18 @@ from stillframe.ir.sizes import Symbolic
 from stillframe.runtime import devices
 from stillframe.runtime.array import Array
 from stillframe.runtime.functions import (
+    copies,
+    creation,
     elementwise,
     indexing,
     products,
     reductions,
+    scans,
     shapes,
+    sorting,
     ufuncs,
 )
-from stillframe.runtime.functions.library import LIBRARY
-from stillframe.runtime.functions.table import as_sizes
+from stillframe.runtime.functions.table import as_size, as_sizes
 from stillframe.runtime.promotion import FreeFloat, as_array, copy_of
 
 _Method = Callable[..., Any]
@@ -48,15 +51,6 @@ def _arithmetic(function: Any) -> tuple[_Method, _Method, _Method]:
 
 def _unary(ufunc: np.ufunc) -> _Method:
     return lambda self: elementwise.call(ufunc, self)
-
-
-def _delegated(function: Any) -> _Method:
-    """A method that has no form of its own, only NumPy's."""
-
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return (LIBRARY[function] if self._traced else function)(self, *args, **kwargs)
-
-    return method
 
 
 def _conversion(convert: Callable[[Any], Any]) -> _Method:
@@ -90,8 +84,10 @@ class NDArrayLike(Array):
     sum, prod, mean = reductions.sum_, reductions.prod, reductions.mean
     max, min, any, all = reductions.max_, reductions.min_, reductions.any_, reductions.all_
     var, std = reductions.var, reductions.std
-    argmax, argmin, argsort = reductions.argmax, reductions.argmin, _delegated(np.argsort)
-    cumsum, cumprod, repeat, trace = map(_delegated, (np.cumsum, np.cumprod, np.repeat, np.trace))
+    argmax, argmin, argsort = reductions.argmax, reductions.argmin, sorting.argsort
+    cumsum, cumprod, repeat, trace = scans.cumsum, scans.cumprod, copies.repeat, copies.trace
+    diagonal, searchsorted = copies.diagonal, sorting.searchsorted
+    real, imag = property(creation.real), property(creation.imag)
     squeeze, swapaxes = shapes.squeeze, shapes.swapaxes
     astype, clip, round = elementwise.astype, elementwise.clip, elementwise.round_
     dot, take, nonzero = products.dot, indexing.take, indexing.nonzero
@@ -117,6 +113,14 @@ class NDArrayLike(Array):
 
     def transpose(self, *axes: Any) -> Any:
         return shapes.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+    def conjugate(self) -> Any:
+        return elementwise.call(np.conjugate, self) if self.dtype.kind == "c" else self
+
+    conj = conjugate
+
+    def sort(self, axis: Any = -1, *args: Any, **kwargs: Any) -> None:
+        self._write(sorting.sort(self, as_size(axis), *args, **kwargs))
 
     def fill(self, value: Any) -> None:
         if as_array(value, self, self.dtype).ndim:

@@ -57,7 +57,7 @@ class PlainArray(NDArrayLike):
             return other
         return permute(copy_of(permute(other, to=order)), to=inverse(order))
 
-    # Methods that Tensors lack
+    # Methods that differ from a Tensor's
 
     @property
     def real(self) -> Any:
@@ -73,14 +73,6 @@ class PlainArray(NDArrayLike):
     def _part(self, name: str) -> Any:
         view = part(self, to=name)
         return view if self._as_array() is self else view._as_result()
-
-    def conjugate(self) -> Any:
-        return elementwise.call(np.conjugate, self) if self.dtype.kind == "c" else self
-
-    conj = conjugate
-
-    def sort(self, axis: Any = -1, *args: Any, **kwargs: Any) -> None:
-        self._write(library.call("sort", 1, self, as_size(axis), *args, **kwargs))
 
     def diagonal(self, offset: Any = 0) -> Any:
         """A read-only view, which only a matrix in one piece of memory can give here."""

@@ -36,7 +36,7 @@ class _Ingredient(SavedValue):
             self.storage.keepers.add(self)
 
     def keep(self) -> None:
-        self.data, self.storage = super().restore()._data.copy(), None
+        self.data, self.storage = super().restore()._data.copy("K"), None
 
     def restore(self, walk: object = None) -> Any:
         if self.storage is None:

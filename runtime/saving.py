@@ -18,7 +18,7 @@ class SavedValue:
         self.storage = array._storage
         self.version = self.storage.version
         if self.storage.exposed and not array._traced:
-            self.data, self.path = self.data.copy(), None  # type: ignore[assignment]
+            self.data, self.path = self.data.copy("K"), None  # type: ignore[assignment]
         else:
             self.storage.saved = self.version
 

@@ -214,8 +214,10 @@ def round_(a: Any, decimals: int = 0, out: Any = None) -> Any:
     if out is not None:
         return library.overwrite(out, round_(a, decimals))
     if a.dtype.kind != "f" or a.dtype.itemsize < 4:
-        if hasattr(a, "requires_grad"):
-            raise TypeError(f"round is not supported for {a.dtype}")
+        if a.dtype.kind == "f" and library.is_tensor(a):
+            return as_array(round_(as_array(a, a, np.float32), decimals), a, a.dtype)
+        if not a._traced:
+            return copy_of(a._through_numpy(np.round, "round", (a, decimals), {}))
         return library.call("round", 1, a, decimals)
     decimals = int(as_size(decimals))
     if decimals == 0:

@@ -45,7 +45,7 @@ def test_a_second_backward_needs_retain_graph():
         (lambda x: (x * 2).backward(sf.ones(3)), ValueError, "shape"),
         (lambda x: x.fill(0), RuntimeError, "no_grad"),
         (lambda x: x[:1].fill(0), RuntimeError, "no_grad"),
-        (lambda x: np.sort(x), NotImplementedError, "no gradient"),
+        (lambda x: np.median(x), NotImplementedError, "no gradient"),
         (lambda x: np.cbrt(x).sum().backward(), NotImplementedError, "no gradient"),
         (lambda x: setattr(x, "grad", sf.ones(3)), ValueError, "does not fit"),
     ],
