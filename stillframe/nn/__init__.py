@@ -1,18 +1,130 @@
 """Neural-network layers. Names, defaults, weight layouts and `state_dict` keys are PyTorch's."""
 
-from stillframe.nn import functional
+from stillframe.nn import functional, init
 from stillframe.nn.layer import Layer
-from stillframe.nn.layers import Flatten, Linear, ReLU, Sequential, Sigmoid, Tanh
+from stillframe.nn.layers.activations import (
+    ELU,
+    GELU,
+    GLU,
+    SELU,
+    BinarySigmoid,
+    BinaryTanh,
+    Hardsigmoid,
+    Hardswish,
+    Hardtanh,
+    LeakyReLU,
+    LogSigmoid,
+    LogSoftmax,
+    Mish,
+    PReLU,
+    ReLU,
+    ReLU6,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Softplus,
+    Tanh,
+)
+from stillframe.nn.layers.attention import MultiheadAttention
+from stillframe.nn.layers.containers import LayerList, Sequential
+from stillframe.nn.layers.convolution import Conv1d, Conv2d
+from stillframe.nn.layers.dense import Embedding, Linear
+from stillframe.nn.layers.losses import (
+    BCELoss,
+    BCEWithLogitsLoss,
+    CrossEntropyLoss,
+    HuberLoss,
+    KLDivLoss,
+    L1Loss,
+    MSELoss,
+    NLLLoss,
+    SmoothL1Loss,
+)
+from stillframe.nn.layers.noise import Dropout, Dropout2d
+from stillframe.nn.layers.normalization import (
+    BatchNorm1d,
+    BatchNorm2d,
+    GroupNorm,
+    LayerNorm,
+    RMSNorm,
+)
+from stillframe.nn.layers.pooling import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AdaptiveMaxPool1d,
+    AdaptiveMaxPool2d,
+    AvgPool1d,
+    AvgPool2d,
+    GlobalAveragePooling,
+    MaxPool1d,
+    MaxPool2d,
+)
+from stillframe.nn.layers.recurrent import GRU, LSTM, GRUCell, LSTMCell
+from stillframe.nn.layers.shapes import Flatten, Identity
 from stillframe.nn.parameter import Parameter
 
 __all__ = [
+    "ELU",
+    "GELU",
+    "GLU",
+    "GRU",
+    "LSTM",
+    "SELU",
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AdaptiveMaxPool1d",
+    "AdaptiveMaxPool2d",
+    "AvgPool1d",
+    "AvgPool2d",
+    "BCELoss",
+    "BCEWithLogitsLoss",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BinarySigmoid",
+    "BinaryTanh",
+    "Conv1d",
+    "Conv2d",
+    "CrossEntropyLoss",
+    "Dropout",
+    "Dropout2d",
+    "Embedding",
     "Flatten",
+    "GRUCell",
+    "GlobalAveragePooling",
+    "GroupNorm",
+    "Hardsigmoid",
+    "Hardswish",
+    "Hardtanh",
+    "HuberLoss",
+    "Identity",
+    "KLDivLoss",
+    "L1Loss",
+    "LSTMCell",
     "Layer",
+    "LayerList",
+    "LayerNorm",
+    "LeakyReLU",
     "Linear",
+    "LogSigmoid",
+    "LogSoftmax",
+    "MSELoss",
+    "MaxPool1d",
+    "MaxPool2d",
+    "Mish",
+    "MultiheadAttention",
+    "NLLLoss",
+    "PReLU",
     "Parameter",
+    "RMSNorm",
     "ReLU",
+    "ReLU6",
     "Sequential",
+    "SiLU",
     "Sigmoid",
+    "SmoothL1Loss",
+    "Softmax",
+    "Softplus",
     "Tanh",
     "functional",
+    "init",
 ]

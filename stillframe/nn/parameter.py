@@ -1,5 +1,6 @@
 """The Tensors that a Layer learns."""
 
+from collections.abc import Callable
 from typing import Any
 
 from stillframe.runtime.factories import to_tensor
@@ -13,10 +14,10 @@ class Parameter(Tensor):
         super().__init__(to_tensor(data)._value())
         self.requires_grad = requires_grad
 
-    def _move(self, device: str) -> None:
-        """Change device without changing identity, so that tied weights stay tied."""
-        if device != self.device:
-            moved = self.detach().to(device)
-            grad = None if self.grad is None else self.grad.to(device)
-            self._data, self._storage, self._seen = moved._data, moved._storage, moved._seen
+    def _convert(self, convert: Callable[[Tensor], Tensor]) -> None:
+        """Change device or dtype without changing identity, so that tied weights stay tied."""
+        new = convert(self)
+        if new is not self:
+            grad = None if self.grad is None else convert(self.grad)
+            self._data, self._storage, self._seen = new._data, new._storage, new._seen
             self.grad = grad

@@ -1,0 +1,46 @@
+"""What the functions need to treat Tensors and plain arrays, of any precision, alike."""
+
+from typing import Any
+
+import numpy as np
+
+from stillframe.runtime.factories import arange
+from stillframe.runtime.tensor import Tensor
+
+
+def widen(x: Any) -> Any:
+    """float16 as float32, so that sums, and the sums in their gradients, keep their digits."""
+    return x.astype(np.float32) if x.dtype == np.float16 else x
+
+
+def narrow(result: Any, like: Any) -> Any:
+    """Undo `widen(like)`."""
+    return result.astype(np.float16) if like.dtype == np.float16 else result
+
+
+def detached(x: Any) -> Any:
+    return x.detach() if isinstance(x, Tensor) else x
+
+
+def positions(count: int, like: Any) -> Any:
+    """`arange(count)`, as the kind of array that `like` is."""
+    return arange(count, device=like.device) if isinstance(like, Tensor) else np.arange(count)
+
+
+def filled(shape: tuple[int, ...], value: float, like: Any) -> Any:
+    """A row-major array of the kind and the dtype of `like`."""
+    return np.full_like(like, value, order="C", shape=shape)
+
+
+def checked_indices(indices: Any, count: int, name: str) -> Any:
+    """Indexing would count a negative index from the end, so this sends it out of bounds."""
+    if indices.dtype.kind not in "iu":
+        raise TypeError(f"{name} must be integers, not {indices.dtype}")
+    indices = indices.astype(np.int64, copy=False)
+    return np.where(indices < 0, indices - count, indices)
+
+
+def check_shape(name: str, x: Any, shape: tuple[int, ...]) -> None:
+    """`x` may be None."""
+    if x is not None and x.shape != shape:
+        raise ValueError(f"{name} has shape {x.shape}, but needs {shape}")

@@ -1,0 +1,35 @@
+"""The ops that NumPy has no name for, on Tensors and on plain arrays."""
+
+import functools
+from typing import Any
+
+from stillframe.ir.op import Op
+from stillframe.ir.ops import special
+from stillframe.ir.ops import windows as sliding
+from stillframe.runtime import devices
+from stillframe.runtime.array import Array
+from stillframe.tracer.interpreter import handles
+from stillframe.tracer.semantics.arrays import leaf
+
+
+def _apply(op: Op, x: Any, **attrs: Any) -> Any:
+    if isinstance(x, Array):
+        return op(x, **attrs)
+    return op.array(devices.namespace(devices.device_of(x)), x, **attrs)
+
+
+def erf(x: Any) -> Any:
+    return _apply(special.erf, x)
+
+
+def windows(x: Any, axis: int, size: int, stride: int, dilation: int) -> Any:
+    """A view, not to be written to, in which `axis` has become (offset in a window, window)."""
+    return _apply(sliding.windows, x, to=(int(axis), int(size), int(stride), int(dilation)))
+
+
+def _as_leaf(function: Any, t: Any, /, *args: Any) -> Any:
+    return leaf(t, function, *args)
+
+
+for _function in (erf, windows):
+    handles(_function)(functools.partial(_as_leaf, _function))

@@ -1,0 +1,1 @@
+"""The standard layers. `stillframe.nn` has their public names."""
