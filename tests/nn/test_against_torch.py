@@ -149,6 +149,7 @@ def by_name(cases):
 IMAGES, SIGNALS, STEPS = normal(2, 4, 7, 6), normal(2, 4, 9), normal(3, 2, 4)
 SPREAD = np.array([[-30, -6, -3.5, -1, -0.3], [0, 0.4, 1, 2.5, 6], [7, 25, -2, 1.5, 4]], float)
 SCORES, LABELS = normal(5, 4), np.array([0, 3, -100, 1, 3])
+ACTIVATIONS = "ReLU ReLU6 LeakyReLU ELU SELU SiLU Mish Sigmoid LogSigmoid Tanh Hardtanh"
 CLASS_WEIGHT = Fixed(chances(4))
 FORBIDDEN = np.triu(np.ones((3, 5), bool), 2)
 PADDING = np.array([[False] * 5, [False] * 3 + [True] * 2])
@@ -212,10 +213,7 @@ VARIANTS = [
     Case("MultiheadAttention", 4, 2, bias=False).on(
         normal(3, 4), SCORES, SCORES, attn_mask=normal(2, 3, 5), average_attn_weights=False
     ),
-    *(
-        Case(name).on(SPREAD)
-        for name in "ReLU ReLU6 LeakyReLU ELU SELU SiLU Mish Sigmoid LogSigmoid Tanh Hardtanh".split()
-    ),
+    *(Case(name).on(SPREAD) for name in ACTIVATIONS.split()),
     Case("GELU", "tanh").on(SPREAD),
     Case("Softplus", 2.0, 5.0).on(SPREAD),
     Case("Hardswish").on(SPREAD),

@@ -94,6 +94,44 @@ def test_to_keeps_the_parameters():
         model.to("gpu")
 
 
+def test_to_casts_what_is_floating_and_compiled_code_follows():
+    model = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2))
+    compiled, weight = sf.to_static(model, full_graph=True), model[0].weight
+    compiled(sf.randn((4, 3))).sum().backward()
+    assert model.to(np.float64)[0].weight is weight and weight.grad.dtype == np.float64
+    assert [each.dtype for each in model.buffers()] == [np.float64, np.float64, np.int64]
+    assert compiled(sf.randn((4, 3))).dtype == np.float64
+    assert model[1].num_batches_tracked.item() == 2
+    with pytest.raises(TypeError, match="floating"):
+        model.to(np.int32)
+
+
+def test_buffers_are_state_but_not_parameters():
+    model = nn.Sequential(nn.Layer())
+    model[0].register_buffer("count", sf.zeros(1))
+    model[0].register_buffer("scratch", sf.zeros(1), persistent=False)
+    model[0].count = model[0].count + 1
+    assert snapshot(model) == {"0.count": [1]} and not list(model.parameters())
+    assert [name for name, _ in model.named_buffers()] == ["0.count", "0.scratch"]
+    model.load_state_dict({"0.count": np.array([5.0])})
+    assert model[0].count.item() == 5 and not list(nn.Layer().buffers())
+
+
+def test_apply_visits_inner_layers_first_and_freezing_reaches_them():
+    model, seen = nn.Sequential(mlp()), []
+    assert model.apply(seen.append) is model and seen == [*model[0], model[0], model]
+    assert not any(each.requires_grad for each in model.requires_grad_(False).parameters())
+
+
+def test_layer_list():
+    layers = nn.LayerList([nn.ReLU()]).append(nn.Tanh())
+    layers[-1] = nn.Linear(2, 2, bias=False)
+    assert len(layers) == 2 and list(layers[1:]) == [layers[1]]
+    assert list(layers.state_dict()) == ["1.weight"]
+    with pytest.raises(TypeError, match="holds layers"):
+        layers.append(np.tanh)
+
+
 def test_state_dict_round_trip():
     source, model = mlp(), mlp()
     weight = model[0].weight

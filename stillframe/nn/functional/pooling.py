@@ -149,7 +149,7 @@ def _adapt_axis(reduce: Any, x: Any, axis: int, count: int) -> Any:
 
 def _adapt(reduce: Any, rank: int, input: Any, output_size: OutputSizes) -> Any:
     check_spatial(input, rank)
-    wanted = output_size if isinstance(output_size, tuple | list) else (output_size,) * rank
+    wanted: Any = output_size if isinstance(output_size, tuple | list) else (output_size,) * rank
     per_axis("output_size", [1 if n is None else n for n in wanted], rank)
     x = widen(input)
     if all(n == 1 for n in wanted):
