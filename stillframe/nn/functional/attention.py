@@ -12,9 +12,11 @@ from stillframe.nn.functional.noise import dropout
 
 
 def _masked(scores: Any, mask: Any) -> Any:
-    fits = all(n in (1, m) for n, m in zip(mask.shape[::-1], scores.shape[::-1]))
-    if mask.ndim > scores.ndim or not fits:
-        raise ValueError(f"a mask of shape {mask.shape} does not fit scores of {scores.shape}")
+    try:  # comparing the sizes here would be a branch on data, where they are free
+        np.broadcast_to(mask, scores.shape)
+    except ValueError:
+        message = f"a mask of shape {mask.shape} does not fit scores of {scores.shape}"
+        raise ValueError(message) from None
     if mask.dtype.kind == "b":
         return np.where(mask, scores, -math.inf)
     if mask.dtype.kind != "f":
