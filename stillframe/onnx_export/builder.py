@@ -45,7 +45,7 @@ class Body:
 def _operator(op: str, on_bools: str | None = None, reflected: bool = False) -> Any:
     compares = op.startswith(("Less", "Greater", "Equal"))
 
-    def method(self: Value, other: Any) -> Value:
+    def method(self: Value, other: Any) -> Any:
         b = self.builder
         pair = [self, b.like(other, self)][:: -1 if reflected else 1]
         if self.dtype == BOOL and on_bools:
@@ -78,20 +78,20 @@ class Value:
     def __ne__(self, other: Any) -> Any:
         return ~(self == other)
 
-    def __invert__(self) -> Value:
+    def __invert__(self) -> Any:
         return self.builder.emit("Not" if self.dtype == BOOL else "BitwiseNot", self)
 
     def __neg__(self) -> Any:
         return 0 - self if self.dtype.kind == "u" else self.builder.emit("Neg", self)
 
-    def __lshift__(self, by: Value) -> Value:
+    def __lshift__(self, by: Value) -> Any:
         return self._shifted(by, "LEFT")
 
     def __rshift__(self, by: Value) -> Any:
         sign = -self.builder.cast(self < 0, self.dtype)
         return (self ^ sign)._shifted(by, "RIGHT") ^ sign
 
-    def _shifted(self, by: Value, direction: str) -> Value:
+    def _shifted(self, by: Value, direction: str) -> Any:
         b = self.builder  # ONNX shifts only unsigned integers
         pair = (b.cast(each, np.dtype(np.uint64)) for each in (self, by))
         return b.cast(b.emit("BitShift", *pair, direction=direction), self.dtype)

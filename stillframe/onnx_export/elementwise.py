@@ -111,7 +111,8 @@ def _integer_power(b: Builder, x: Any, y: Any) -> Any:
 # For the ops whose scalar form is only for floats.
 _ON_INTEGERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("floor", "ceil", "trunc"), lambda b, x: x),
-    **dict.fromkeys(("power", "checked_power"), _integer_power),
+    "power": _integer_power,
+    "checked_power": _integer_power,
     "isfinite": lambda b, x: x == x,
     "isinf": lambda b, x: x != x,
 }

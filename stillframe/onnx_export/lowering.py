@@ -29,14 +29,15 @@ def lower(b: Builder, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
 
 
 def _plain(b: Builder, node: Node, operands: list[Value]) -> Any:
-    form = FORMS.get(node.op.name, elementwise if isinstance(node.op, Elementwise) else None)
     try:
         for dtype in [each.dtype for each in operands] + [each.dtype for each in node.types]:
             if dtype.kind == "c" or dtype.itemsize > 8:
                 raise NoForm(f"arithmetic in {dtype}")
-        if form is None:
+        if isinstance(node.op, Elementwise):
+            return elementwise(b, node, *operands)
+        if node.op.name not in FORMS:
             raise NoForm(node.op.name)
-        return form(b, node, *operands)
+        return FORMS[node.op.name](b, node, *operands)
     except NoForm as problem:
         results = [b.fresh(each.dtype) for each in node.types]
         b.step(problem, operands, *results)
