@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from stillframe.ir.graph import Node
+from stillframe.ir.ops.library import Operand
 from stillframe.ir.ops.sources import constant, literal_value
 from stillframe.ir.ops.views import Key, Span, broadcast, select
 from stillframe.ir.sizes import Shape, product, symbols_in
@@ -22,8 +23,13 @@ def _bind(b: Builder, node: Node, value: Value) -> Value:
 
 
 def _library(b: Builder, node: Node, *operands: Value) -> Any:
+    function, given = node.attrs["function"], node.attrs["arguments"]
+    if function == "cumsum" and isinstance(given.args[0], Operand):
+        axis = given.args[1] if len(given.args) > 1 else given.kwargs.get("axis")
+        x = b.reshape(b.cast(operands[0], node.dtype), node.shape)  # flat, if there is no axis
+        return _running_sum(b, x, axis or 0)
     if operands:
-        raise NoForm(f"np.{node.attrs['function']}")
+        raise NoForm(f"np.{function}")
     made = node.op.array(np, **node.attrs)  # such as np.eye(3)
     return b.stored(np.asarray(made)) if node.has_one_result else [*map(b.stored, made)]
 
@@ -140,6 +146,10 @@ def _reduce(op: str, b: Builder, node: Node, x: Value) -> Any:
     return b.widened(lambda x: b.emit(op, x, b.const(axes)), x) if axes else x
 
 
+def _running_sum(b: Builder, x: Value, axis: int) -> Any:
+    return b.widened(lambda x: b.emit("CumSum", x, b.const(axis)), x)
+
+
 def _sum(b: Builder, node: Node, x: Value) -> Any:
     """onnxruntime reduces integers through float64, so they take the end of a running sum."""
     if x.dtype.kind not in "iu":
@@ -148,7 +158,7 @@ def _sum(b: Builder, node: Node, x: Value) -> Any:
     for axis in node.attrs["axes"]:
         along = b.const([axis])
         x = b.emit("Pad", x, b.const([0, 1]), b.const(0), along)  # the axis may be empty
-        x = b.emit("Gather", b.emit("CumSum", x, b.const(axis)), b.const([-1]), axis=axis)
+        x = b.emit("Gather", _running_sum(b, x, axis), b.const([-1]), axis=axis)
     return b.cast(x, node.dtype)
 
 
@@ -201,8 +211,6 @@ FORMS: dict[str, Callable[..., Any]] = {
     "prod": _product,
     "max": functools.partial(_extreme, "ReduceMax"),
     "min": functools.partial(_extreme, "ReduceMin"),
-    "cumsum": lambda b, node, x: b.widened(
-        lambda x: b.emit("CumSum", x, b.const(node.attrs["axis"])), x
-    ),
+    "cumsum": lambda b, node, x: _running_sum(b, x, node.attrs["axis"]),
     "matmul": lambda b, node, x, y: b.widened(functools.partial(b.emit, "MatMul"), x, y),
 }

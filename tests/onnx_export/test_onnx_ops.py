@@ -135,6 +135,18 @@ def test_moving_elements_at_any_batch_size(tmp_path, function, dtype):
         model.check(*arguments(n))
 
 
+@pytest.mark.parametrize("wrap", [np.asarray, sf.to_tensor])
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "float32"])
+def test_running_sums(tmp_path, dtype, wrap):
+    def sums(x):
+        return np.cumsum(x, 0), np.cumsum(x, axis=-1), np.cumsum(x[0]), np.cumsum(x[:1].T)
+
+    x = wrap((np.arange(12).reshape(4, 3) * 20).astype(dtype))
+    model = Exported(tmp_path, sums, x)
+    for rows in (x, x[1:2]):
+        model.check(rows)
+
+
 def test_a_gradient(tmp_path):
     def loss(x):
         return (np.tanh(x[:, [0, 0, 2]]) ** 2).max(1).sum() + x[1:].mean()
