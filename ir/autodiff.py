@@ -13,17 +13,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
 from stillframe.ir.graph import next_serial
-from stillframe.ir.op import Elementwise, Op, Rule, Value
-from stillframe.ir.ops.elementwise import add, cast, where
+from stillframe.ir.op import Op, Rule, Value
+from stillframe.ir.ops.elementwise import accumulate, cast, where
 from stillframe.ir.ops.reductions import reduce_sum
 from stillframe.ir.ops.views import reshape
 from stillframe.ir.sizes import Shape
 from stillframe.ir.types import DType
-
-# Adds two gradients. Unlike `add`, it promises nothing about the sign of a zero.
-accumulate = Elementwise(
-    name="accumulate", infer=add.infer, array=add.array, scalar=add.scalar, grads=add.grads
-)
 
 
 class Step:

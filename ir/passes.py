@@ -4,11 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import TypeAlias
 
-from stillframe.ir.autodiff import accumulate
 from stillframe.ir.graph import Graph, Node, origin, result
 from stillframe.ir.op import Op
 from stillframe.ir.ops.control import cond, loop
-from stillframe.ir.ops.elementwise import cast, where
+from stillframe.ir.ops.elementwise import accumulate, cast, where
 from stillframe.ir.ops.indexing import scatter
 from stillframe.ir.ops.reductions import matmul, transposed
 from stillframe.ir.ops.sources import constant

@@ -28,11 +28,10 @@ from stillframe.kernels.loops import (
 # In bytes.
 _LARGE = 100_000  # less stays in cache anyway
 _BAND = 24_000  # what a band should touch, to stay in the first cache
-_WIDEST = 700_000  # what one row may touch, to stay in the second
 _MOST_PRIVATE = 1_000_000  # on a thread's stack
 
 _FEWEST = 4  # rows, or they could not be shared out evenly
-_MOST_DEFERRED = 12
+_MOST_DEFERRED, _LONGEST = 12, 32  # steps
 
 
 def band(program: Program) -> None:
@@ -51,31 +50,44 @@ def band(program: Program) -> None:
 
 
 def _banded(steps: Sequence[Step], users: Counter[Buffer]) -> Iterator[Step]:
-    """A step that does not fit a run waits behind it, if those that join later can pass it."""
+    """A step that does not fit a run waits behind it, unless a later one that joins needs it."""
     walks = {step: _Walk.of(step) for step in steps}
+    memory = {step: (_memory_of(step), {b.memory for b in step.writes()}) for step in steps}
+
+    def conflict(a: Step, b: Step) -> bool:
+        return any(not memory[x][0].isdisjoint(memory[y][1]) for x, y in ((a, b), (b, a)))
+
+    def joined(run: _Run | None, step: Step, deferred: list[Step]) -> _Run | None:
+        needed = [step]
+        for other in reversed(deferred):
+            needed += [other] * any(conflict(other, each) for each in needed)
+        walk = walks[step]
+        if walk is None or (run is not None and run.even.isdisjoint(walk.even)):
+            return None
+        for each in reversed(needed):
+            walk = walks[each]
+            if walk is None or (run := _Run.extending(run, each, walk)) is None:
+                return None
+        return run
+
     pending = list(reversed(steps))
     while pending:
-        run, deferred = _Run(), list[Step]()
+        run, deferred = None, list[Step]()
         while pending and len(deferred) < _MOST_DEFERRED:
-            step, walk = pending[-1], walks[pending[-1]]
-            if walk and all(_commute(step, other) for other in deferred) and run.take(step, walk):
-                pending.pop()
-            elif run.steps and isinstance(step, Loop | Product) and not step.may_fail():
-                deferred.append(pending.pop())
+            step = pending[-1]
+            if (longer := joined(run, step, deferred)) is not None:
+                run, deferred = longer, [each for each in deferred if each not in longer.steps]
+            elif run is not None and isinstance(step, Loop | Product) and not step.may_fail():
+                deferred.append(step)
             else:
                 break
-        yield from run.finish(users) if run.steps else [pending.pop()]
+            pending.pop()
+        yield from [pending.pop()] if run is None else run.finish(users)
         pending += reversed(deferred)
 
 
 def _memory_of(step: Step) -> set[Buffer]:
     return {each.memory for each in (*step.reads(), *step.writes())}
-
-
-def _commute(a: Step, b: Step) -> bool:
-    return all(
-        _memory_of(y).isdisjoint(each.memory for each in x.writes()) for x, y in ((a, b), (b, a))
-    )
 
 
 class _Walk(NamedTuple):
@@ -125,40 +137,38 @@ def _stays_within(share: Size, offset: Size, shape: Shape, strides: Shape) -> bo
     return forwards and all(isinstance(each, int) and each >= 0 for each in (offset, slack))
 
 
-class _Run:
-    def __init__(self) -> None:
-        self.steps: list[Loop | Product] = []
-        self.count: Size = 0
-        self.written: set[Buffer] = set()
-        self.even: set[Buffer] = set()
-        self.scattered: set[Buffer] = set()
+class _Run(NamedTuple):
+    steps: list[Loop | Product]
+    rows: Size
+    written: set[Buffer]
+    even: set[Buffer]
+    scattered: set[Buffer]
 
-    def take(self, step: Step, walk: _Walk) -> bool:
+    @staticmethod
+    def extending(run: _Run | None, step: Step, walk: _Walk) -> _Run | None:
         assert isinstance(step, Loop | Product)
-        count = _common_factor(self.count, walk.extent) if self.steps else walk.extent
-        written = self.written | {each.memory for each in step.writes()}
-        if example(count) < _FEWEST or not written.isdisjoint(self.scattered | walk.scattered):
-            return False
-        shared = self.even & walk.even
-        if self.steps and (not shared or _bytes(self.even - shared) > _WIDEST * example(count)):
-            return False
-        self.steps.append(step)
-        self.count, self.written = count, written
-        self.even |= walk.even
-        self.scattered |= walk.scattered
-        return True
+        run = run or _Run([], walk.extent, set(), set(), set())
+        rows, scattered = _common_factor(run.rows, walk.extent), run.scattered | walk.scattered
+        written = run.written | {each.memory for each in step.writes()}
+        if (
+            example(rows) < _FEWEST
+            or len(run.steps) == _LONGEST
+            or not written.isdisjoint(scattered)
+        ):
+            return None
+        return _Run([*run.steps, step], rows, written, run.even | walk.even, scattered)
 
     def finish(self, users: Counter[Buffer]) -> Sequence[Step]:
         if len(self.steps) < 2 or _bytes(self.even) < _LARGE:
             return self.steps
-        most = max(1, _BAND * example(self.count) // _bytes(self.even))
-        bands = Bands(self.steps, self.count, height=1 << (most.bit_length() - 1))
+        most = max(1, _BAND * example(self.rows) // _bytes(self.even))
+        bands = Bands(self.steps, self.rows, height=1 << (most.bit_length() - 1))
         remaining = Counter(each for step in self.steps for each in _memory_of(step))
         own = {each for each in self.written if users[each] == remaining[each] and not each.roams}
         free: defaultdict[int, list[int]] = defaultdict(list)
         for step in self.steps:
             for buffer in (each.memory for each in step.writes()):
-                row = _exact_quotient(buffer.size, self.count)
+                row = _exact_quotient(buffer.size, self.rows)
                 if buffer in own and row is not None and buffer not in bands.private:
                     size = -(-row * bands.height * buffer.dtype.itemsize // 64) * 64
                     if not free[size] and bands.scratch + size <= _MOST_PRIVATE:

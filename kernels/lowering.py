@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from stillframe.ir.graph import Graph, Node, result
 from stillframe.ir.op import Elementwise, Reduction, View
-from stillframe.ir.ops.elementwise import add
+from stillframe.ir.ops.elementwise import add, maximum, multiply, negative, subtract
 from stillframe.ir.ops.indexing import gather, positions, scatter
 from stillframe.ir.ops.reductions import matmul
 from stillframe.ir.ops.sources import constant, iota, size_value
@@ -54,6 +54,8 @@ from stillframe.kernels.loops import (
 from stillframe.kernels.memory import Placement
 
 _DEEPEST = 48  # ops in one expression; fusion joins the pieces of a longer chain again
+_CHEAP, _CHEAPEST = (add, subtract, multiply, negative, maximum), 3  # and how many of them
+_WORTH_SPARING = 16_384  # elements
 
 
 class Lowering:
@@ -76,17 +78,19 @@ class Lowering:
     ) -> tuple[Placement, list[Region]]:
         """Gives each `wanted` node a whole buffer, which is new or one of `own`."""
         self.regions.update(zip(graph.inputs, inputs))
+        given = {region.buffer for region in inputs}
         self.uses.update([*wanted, *(operand for n in graph.nodes for operand in n.inputs)])
         for node in (*graph.inputs, *graph.nodes):
             self.uses.subtract(node.inputs)
             if node not in self.regions:
                 self.lower(node)
+            if isinstance(node.op, View) or node in self.weight:
+                self.note_sources(node)
             if node in self.weight:
                 shared = self.uses[node] + (node in self.copies) > 1 and node not in self.free
+                shared = shared and (node in wanted or not self.is_cheap(node, given))
                 if shared or node.may_fail or self.weight[node] > _DEEPEST:
                     self.region(node)
-            if isinstance(node.op, View) or (node in self.weight and node not in self.regions):
-                self.note_sources(node)
             for target in self.copies.get(node, ()):
                 self.steps.append(replace(self.filling(target, node), partial=True))
         unclaimed = own | {buffer for step in self.steps for buffer in step.writes()}
@@ -141,6 +145,23 @@ class Lowering:
         self.weight[node] = 1 + sum(self.weight[operand] for operand in waiting)
         if free and self.free.issuperset(waiting):
             self.free.add(node)
+
+    def is_cheap(self, node: Node, given: set[Buffer]) -> bool:
+        """Whether to compute it at each use, from one temporary no larger than itself."""
+        size = example(product(node.shape))
+        large = [each for each in self.sources[node] if 4 * example(each.size) > size]
+        if size < _WORTH_SPARING or len(large) != 1 or large[0] in given:
+            return False
+        pending, ops = [node], 0
+        while pending and ops <= _CHEAPEST:
+            each = pending.pop()
+            if each not in self.regions and each not in self.free:
+                ops += 1 if each.op in _CHEAP else 0 if isinstance(each.op, View) else _CHEAPEST + 1
+                pending += each.inputs
+        return (
+            ops <= _CHEAPEST
+            and example(large[0].size) * large[0].dtype.itemsize <= size * node.dtype.itemsize
+        )
 
     def before_broadcast(self, node: Node, shape: Shape) -> None:
         """Compute a value once, rather than once for each element that it is stretched over."""
@@ -212,7 +233,8 @@ class Lowering:
 
     def seed(self, old: Node, new: Region) -> Seed:
         """Prepare to change `old` in place: what is still wanted of it is taken out first."""
-        base = self.region(old)
+        is_fill = old not in self.regions and old in self.free and not self.sources[old]
+        base = self.store(old) if is_fill else self.region(old)
         for node in self.readers.pop(base.buffer, ()):
             held = self.regions.get(node)
             lingers = self.uses[node] and (held is None or held.buffer is base.buffer)

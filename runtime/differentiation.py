@@ -117,14 +117,14 @@ class _RuleStep(Step):
         if not isinstance(found, tuple | list) or len(found) != len(self.edges):
             raise TypeError(f"a custom_vjp rule must return a tuple of {len(self.edges)} gradients")
         results: list[Tensor | None] = []
-        for at, (edge, grad, wanted) in enumerate(zip(self.edges, found, self.operand_types)):
+        for edge, grad, wanted in zip(self.edges, found, self.operand_types):
             if edge is None or grad is None or wanted is None:
                 results.append(None)
                 continue
             grad = as_array(grad, grads[0], wanted[0])
             if not same_shape(grad.shape, wanted[1]):
                 raise ValueError(
-                    f"a custom_vjp rule gave shape {grad.shape} for argument {at}, of shape {wanted[1]}"
+                    f"a custom_vjp rule gave shape {grad.shape} for an argument of {wanted[1]}"
                 )
             results.append(grad)
         return results

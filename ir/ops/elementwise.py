@@ -118,6 +118,10 @@ def _absolute(k: Emitter, x: Element) -> Element:
 add = _arithmetic(
     np.add, lambda k, x, y: x | y if x.dtype == BOOL else x + y, lambda g: g, lambda g: g
 )
+# Adds two gradients. Unlike `add`, it promises nothing about the sign of a zero.
+accumulate = Elementwise(
+    name="accumulate", infer=add.infer, array=add.array, scalar=add.scalar, grads=add.grads
+)
 subtract = _arithmetic(np.subtract, lambda k, x, y: x - y, lambda g: g, lambda g: -g)
 multiply = _arithmetic(np.multiply, lambda k, x, y: x * y, lambda g, y: g * y, lambda g, x: g * x)
 divide = _arithmetic(

@@ -4,7 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from stillframe.ir.op import OPS, Value, View
+from stillframe.ir.op import Value, View
+from stillframe.ir.ops.elementwise import accumulate
 from stillframe.ir.ops.views import Hop, Key, Span, select, update, zeros
 from stillframe.ir.sizes import Shape, Size, at_least, settle
 from stillframe.ir.types import ArrayType
@@ -51,8 +52,7 @@ def _grad(g: Value, shape: Shape, to: tuple[int, ...]) -> Value:
         part = select(g, to=_along(g.shape, axis, offset))
         return update(zeros(g, shape), part, path=(Hop(select, place),))
 
-    # By name, because autodiff, which declares it, imports the ops.
-    return functools.reduce(OPS["accumulate"], map(term, range(size)))
+    return functools.reduce(accumulate, map(term, range(size)))
 
 
 # `to` has the fields of a Window. Its axis becomes two: the offset within a window, and then which

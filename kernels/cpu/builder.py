@@ -350,6 +350,8 @@ class Function:
     def first_lanes(self, count: Value, lanes: int) -> Value:
         """A mask of `count` lanes, which may be any int64."""
         narrow = self.convert("trunc", self.larger(self.smaller(count, lanes), 0), INT)
+        # If LLVM knew which lanes go unused, it would compute on junk there, which can warn.
+        narrow = self.value(f'call i32 asm "", "=r,0"({narrow})', INT)
         mask: Value = self.counting(lanes, INT) < narrow
         return mask
 

@@ -1,4 +1,4 @@
-"""Checks the arrays of a call in one native pass. A model has hundreds, and Python is slow at it."""
+"""Checks the arrays of a call in one native pass. A model has hundreds of them."""
 
 import functools
 from collections.abc import Callable, Sequence

@@ -19,7 +19,7 @@ from stillframe.kernels.cpu.pairs import PART_OF
 from stillframe.kernels.loops import Affine, Apply, Expr, Literal, Loop, Place, Position, Store
 
 PARTIALS = 64  # the most pieces that a reduction of a whole array is cut into
-_SHORT_STEPS = (1, -1, 2)  # which are worth loading whole and shuffling
+_SHORT_STEPS = (1, -1, 2, 3, 4)  # which are worth loading whole and shuffling
 _SHORT_SUM = 4096
 _FEW_ROWS, _WIDE, _STRIP = 32, 128, 1024
 
@@ -40,8 +40,12 @@ class Nest:
         self.kept, self.folded = collapse(loop)
         sizes = (PART_OF.get(e.dtype, e.dtype).itemsize for e in self.expressions)
         self.width = module.target.vector_bytes // max(4, *sizes)
+        self.stub = Axis(-1, 1)
+        # A last axis of two or three would leave most lanes idle, so the one before it gets them.
+        if loop.fold is None and len(self.kept) > 1 and _is_stub(self.kept[-1], self.kept[-2]):
+            self.stub = self.kept.pop()
         outer, *inner = self.kept + self.folded or [Axis(-1, 1)]
-        cost = sum(map(_cost, self.expressions))
+        cost = sum(map(_cost, self.expressions)) * self.stub.extent
         self.kernel = Kernel(
             module, outer.extent, product(a.extent for a in inner) * cost, in_parts
         )
@@ -49,9 +53,7 @@ class Nest:
         self.outer, self.k = outer, Emitter(self.kernel)
         if loop.fold is None:
             self._map()
-        elif self.folded and (
-            not self.kept or suitability(loop, self.folded) >= suitability(loop, self.kept)
-        ):
+        elif self._suits_folding_along():
             self._fold_along_vectors(loop.fold)
         else:
             self._fold_across_vectors(loop.fold)
@@ -60,6 +62,12 @@ class Nest:
     def leaves_partials(self) -> bool:
         """Each task then stores its share of the result, for the caller to combine."""
         return self.kernel.shared and not self.kept
+
+    def _suits_folding_along(self) -> bool:
+        if not self.folded or not self.kept:
+            return bool(self.folded)
+        along, across = (suitability(self.loop, axes) for axes in (self.folded, self.kept))
+        return along >= across and not _is_stub(self.folded[-1], self.kept[-1])
 
     def start(self, code: Function) -> Value:
         """A long float32 sum stays as accurate as NumPy's pairwise one by running in float64."""
@@ -123,7 +131,9 @@ class Nest:
 
     def _map(self) -> None:
         for index, lanes in self._vectors(self.kept, {}):
-            _Body(self.kernel, index, lanes).run(self.loop.stores)
+            for at in range(example(self.stub.extent)):
+                fixed = {self.stub.number: at} if at else {}
+                _Body(self.kernel, index | fixed, lanes).run(self.loop.stores)
 
     def _fold_along_vectors(self, fold: Reduction) -> None:
         code, ((place, value, _),) = self.kernel, self.loop.stores
@@ -193,6 +203,10 @@ def combine_lanes(code: Function, fold: Reduction, x: Value) -> Value:
     return code.lane(x, 0)
 
 
+def _is_stub(axis: Axis, other: Axis) -> bool:
+    return axis.extent in (2, 3, 4) and example(other.extent) >= 2 * example(axis.extent)
+
+
 def _cost(expr: Expr) -> int:
     if isinstance(expr, Apply):
         return 16 if expr.op.function else 1
@@ -211,7 +225,7 @@ def run_scalar(code: Any, loop: Loop) -> None:
 class _Body:
     """Evaluates expressions at one index."""
 
-    def __init__(self, code: Kernel, index: Mapping[int, Value], lanes: _Lanes) -> None:
+    def __init__(self, code: Kernel, index: Mapping[int, Any], lanes: _Lanes) -> None:
         self.code, self.index, self.lanes = code, index, lanes
         self.known: dict[Expr, Value] = {}
 

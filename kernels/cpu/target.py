@@ -68,6 +68,7 @@ _machine = functools.cache(Target.machine)
 def host() -> Target:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
     return Target(llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
 
 

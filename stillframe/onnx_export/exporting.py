@@ -2,12 +2,11 @@
 
 import inspect
 import os
-import secrets
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from stillframe.deploying import standalone
+from stillframe.files import write_atomically
 from stillframe.ir.sizes import Size, symbols_in
 from stillframe.ir.types import INDEX
 from stillframe.onnx_export.builder import Builder, NoForm, Origin
@@ -38,7 +37,7 @@ def export_onnx(fn: Any, path: str | os.PathLike[str], *example_args: Any) -> No
         what, origin = (*problem.args, None)[:2]
         remedy = "compute it outside the exported function, or from other ops"
         raise _refusal(fn, origin, "no-onnx-form", f"{what} has no ONNX form", remedy) from None
-    _replace(Path(path), data)
+    write_atomically(path, data)
 
 
 def _refusal(fn: Any, origin: Origin, kind: str, reason: str, remedy: str) -> GraphBreakError:
@@ -93,18 +92,3 @@ def _slots(name: str, nest: Any) -> Iterator[tuple[str, int]]:
     elif isinstance(nest, dict | tuple | list):
         for key, item in nest.items() if isinstance(nest, dict) else enumerate(nest):
             yield from _slots(f"{name}.{key}", item)
-
-
-def _replace(path: Path, data: bytes) -> None:
-    """Whatever happens, `path` holds the old file or the whole new one."""
-    draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
-    try:
-        with draft.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from error  # not the draft's name
-    finally:
-        draft.unlink(missing_ok=True)

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import stillframe as sf
-from stillframe.nn.functional.primitives import erf, windows
+from stillframe.runtime.functions.primitives import erf, windows
 
 pytestmark = pytest.mark.filterwarnings("error")
 in_each_mode = pytest.mark.parametrize("backend", [None, "array", "native"])

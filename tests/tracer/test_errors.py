@@ -177,3 +177,8 @@ def test_a_guarded_division_does_not_warn(size):
         return x / np.where(x == 0, 1, x), (x + np.inf) * np.where(x == 0, 1, x)
 
     assert_parity(ratio, lambda: (np.zeros(size),))
+
+
+@pytest.mark.parametrize("size", [2, 3, 5, 7, 9, 35])
+def test_unused_lanes_do_not_warn(size):
+    assert_parity(lambda x: ((x / 72).max(), (x / 72)[::2] / 3), lambda: (np.arange(float(size)),))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from stillframe.nn.functional.arrays import detached, narrow, widen
-from stillframe.nn.functional.primitives import erf
+from stillframe.runtime.functions.primitives import erf
 
 
 def relu(input: Any) -> Any:

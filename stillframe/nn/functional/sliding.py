@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from stillframe.nn.functional.arrays import filled
-from stillframe.nn.functional.primitives import windows
+from stillframe.runtime.functions.primitives import windows
 
 Sizes: TypeAlias = int | Sequence[int]  # one for all spatial axes, or one for each
 
@@ -47,11 +47,12 @@ def padded(x: Any, widths: Sequence[tuple[int, int]], value: float) -> Any:
 def slide(x: Any, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]) -> Any:
     """(..., H, W) as (..., kernel height, rows of windows, kernel width, columns of windows)."""
     rank = len(kernel)
-    if any(n < reach(k, d) for n, k, d in zip(x.shape[-rank:], kernel, dilation)):
-        raise ValueError(
-            f"a kernel of {kernel} with dilation {dilation} is larger than "
-            f"the padded input of {x.shape[-rank:]}"
-        )
+    for n, k, d in zip(x.shape[-rank:], kernel, dilation):
+        if n < reach(k, d):
+            raise ValueError(
+                f"a kernel of {kernel} with dilation {dilation} is larger than "
+                f"the padded input of {x.shape[-rank:]}"
+            )
     for at in range(rank):
         x = windows(x, x.ndim - rank + at, kernel[at], stride[at], dilation[at])
     return x

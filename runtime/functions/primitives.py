@@ -1,6 +1,5 @@
 """The ops that NumPy has no name for, on Tensors and on plain arrays."""
 
-import functools
 from typing import Any
 
 from stillframe.ir.op import Op
@@ -8,8 +7,6 @@ from stillframe.ir.ops import special
 from stillframe.ir.ops import windows as sliding
 from stillframe.runtime import devices
 from stillframe.runtime.array import Array
-from stillframe.tracer.interpreter import handles
-from stillframe.tracer.semantics.arrays import leaf
 
 
 def _apply(op: Op, x: Any, **attrs: Any) -> Any:
@@ -25,11 +22,3 @@ def erf(x: Any) -> Any:
 def windows(x: Any, axis: int, size: int, stride: int, dilation: int) -> Any:
     """A view, not to be written to, in which `axis` has become (offset in a window, window)."""
     return _apply(sliding.windows, x, to=(int(axis), int(size), int(stride), int(dilation)))
-
-
-def _as_leaf(function: Any, t: Any, /, *args: Any) -> Any:
-    return leaf(t, function, *args)
-
-
-for _function in (erf, windows):
-    handles(_function)(functools.partial(_as_leaf, _function))
