@@ -1,1 +1,1 @@
-"""stillframe beside JAX and PyTorch: `python -m tools.bench [name filters]`."""
+"""stillframe beside NumPy, Numba, JAX and PyTorch: `python -m tools.bench [filters]`."""

@@ -3,26 +3,18 @@
 import itertools
 import statistics
 import time
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy as np
 
 import stillframe as sf
-from tools.bench.peers import MissingPeer
-from tools.bench.row import OURS, Call, Row
+from tools.bench.peers import Unavailable
+from tools.bench.row import OURS, Call, Result, Row, Writing
 
 ROUND_SECONDS = 0.1
 SETTLE_SECONDS = 0.03
-
-
-@dataclass
-class Result:
-    row: Row
-    first_call: dict[str, float] = field(default_factory=dict)
-    per_call: dict[str, float] = field(default_factory=dict)  # the median over the rounds
-    absent: dict[str, str] = field(default_factory=dict)  # why a peer has no time
-    problems: list[str] = field(default_factory=list)
+TOLERANCES = {32: 2e-5, 64: 1e-9}  # by the bits of a float, relative to an array's largest value
 
 
 def warm_allocator() -> None:
@@ -30,51 +22,72 @@ def warm_allocator() -> None:
     np.ones(30 << 20, np.uint8)
 
 
-def run(row: Row, rounds: int) -> Result:
+def run(row: Row, systems: Container[str], rounds: int) -> Result:
     result = Result(row)
     calls: dict[str, Call] = {}
-    outputs: dict[str, Any] = {}
+    outputs: dict[str, list[Any]] = {}
     with sf.translation_cache() as cache:
         for system, setup in row.setups.items():
+            if system not in systems:
+                continue
             try:
                 call = setup()
-                start = time.perf_counter()
-                first = call()
-                result.first_call[system] = time.perf_counter() - start
-                later = [_to_numpy(call()) for _ in range(row.checked_calls - 1)]
-                calls[system], outputs[system] = call, np.stack([_to_numpy(first), *later])
-            except MissingPeer:
-                result.absent[system] = "not installed"
+                seconds, first = _once(call)
+                arrays = list(_arrays(first))
+                for _ in range(row.checked_calls - 1):
+                    arrays += _arrays(call())
+                calls[system], outputs[system], result.first_call[system] = call, arrays, seconds
+            except Unavailable as reason:
+                result.absent[system] = str(reason)
             except Exception as error:  # torch.compile needs a C++ compiler, for one
-                if system == OURS:
-                    raise
                 result.absent[system] = "failed"
                 result.problems.append(f"{system} failed: {error!r:.300}")
-        result.problems += _disagreements(outputs, row.tolerance)
+        if OURS not in outputs:
+            return result
+        result.problems += _disagreements(row, outputs)
         translations = cache.translate_count
         result.per_call = _time(calls, rounds)
-        result.problems += [f"graph break: {each}" for each in cache.graph_breaks]
+        if len(cache.graph_breaks) != row.breaks:
+            found = "\n".join(map(str, cache.graph_breaks))
+            result.problems.append(f"expected {row.breaks} graph breaks, and found:\n{found}")
         if not translations:
             result.problems.append("nothing was compiled")
-        if cache.translate_count != translations:
+        if row.settles and cache.translate_count != translations:
             result.problems.append("the function was translated again while it was timed")
     return result
 
 
-def _to_numpy(value: Any) -> Any:
-    return np.array(value.detach().numpy() if hasattr(value, "detach") else value)
+def _arrays(value: Any) -> Iterator[Any]:
+    """Copies, since a later call may overwrite what this one returned."""
+    if isinstance(value, tuple | list):
+        for item in value:
+            yield from _arrays(item)
+    elif value is not None:
+        yield np.array(value.detach().numpy() if hasattr(value, "detach") else value).copy()
 
 
-def _disagreements(outputs: dict[str, Any], tolerance: float) -> list[str]:
-    ours, found = outputs[OURS], []
+def _disagreements(row: Row, outputs: dict[str, list[Any]]) -> Iterator[str]:
+    if len(outputs) == 1:
+        yield "nothing ran that the result could be checked against"
     for system, theirs in outputs.items():
-        if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
-            found.append(
-                f"{system} gives {theirs.dtype}{theirs.shape}, and {OURS} {ours.dtype}{ours.shape}"
-            )
-        elif not np.allclose(ours, theirs, rtol=tolerance, atol=tolerance):
-            found.append(f"{system} and {OURS} differ by {np.abs(ours - theirs).max():.1e}")
-    return found
+        if len(theirs) != len(outputs[OURS]):
+            yield f"{system} gives {len(theirs)} arrays, and {OURS} {len(outputs[OURS])}"
+        elif system != OURS:
+            differences = (_difference(row, *pair) for pair in zip(outputs[OURS], theirs))
+            if difference := next(filter(None, differences), None):
+                yield f"{OURS} and {system} differ: {difference}"
+
+
+def _difference(row: Row, ours: Any, theirs: Any) -> str | None:
+    if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
+        return f"{ours.dtype}{ours.shape} against {theirs.dtype}{theirs.shape}"
+    if ours.dtype.kind not in "fc":
+        return None if np.array_equal(ours, theirs) else f"in {np.sum(ours != theirs)} elements"
+    tolerance = row.tolerance or TOLERANCES[np.finfo(ours.dtype).bits]
+    if row.digest:
+        ours, theirs = row.digest(ours), row.digest(theirs)
+    gap, largest = (np.abs(each).max(initial=0) for each in (ours - theirs, theirs))
+    return None if gap <= tolerance * largest else f"by {gap:.1e} in values up to {largest:.1e}"
 
 
 def _time(calls: dict[str, Call], rounds: int) -> dict[str, float]:
@@ -82,11 +95,8 @@ def _time(calls: dict[str, Call], rounds: int) -> dict[str, float]:
     samples: dict[str, list[float]] = {system: [] for system in calls}
     for _ in range(rounds):
         for system, call in calls.items():
-            count = max(3, round(ROUND_SECONDS / _settle(call)))
-            start = time.perf_counter()
-            for _ in itertools.repeat(None, count):
-                call()
-            samples[system].append((time.perf_counter() - start) / count)
+            count = max(1, round(ROUND_SECONDS / _settle(call)))
+            samples[system].append(_repeatedly(call, count) / count)
     return {system: statistics.median(times) for system, times in samples.items()}
 
 
@@ -97,3 +107,19 @@ def _settle(call: Call) -> float:
         call()
         count += 1
     return elapsed / count
+
+
+def _once(call: Call) -> tuple[float, Any]:
+    ready = call.prepare() if isinstance(call, Writing) else call
+    start = time.perf_counter()
+    output = ready()
+    return time.perf_counter() - start, output
+
+
+def _repeatedly(call: Call, count: int) -> float:
+    if isinstance(call, Writing):
+        return sum(_once(call)[0] for _ in range(count))
+    start = time.perf_counter()
+    for _ in itertools.repeat(None, count):
+        call()
+    return time.perf_counter() - start

@@ -120,7 +120,7 @@ def product_chain(a, b, c, d):
     d[:] = 1.5 * a @ b @ c + 0.5 * d
 
 
-@program(lambda rng, n: (rng.random((n(1100), n(1100))), *rng.random((3, n(1100)))))
+@program(lambda rng, n: (rng.random((n(1700), n(1700))), *rng.random((3, n(1700)))))
 def update_and_apply(a, u, v, x):
     a += np.outer(u, v)
     return a @ (0.1 * (x @ a) + u)

@@ -16,7 +16,7 @@ def edit_distance(a, b):
     return table
 
 
-@program(lambda rng, n: (rng.integers(1, n(60), n(500)), rng.random(n(500)), n(5000)))
+@program(lambda rng, n: (rng.integers(1, n(60), n(1000)), rng.random(n(1000)), n(8000)))
 def knapsack(weights, values, capacity):
     best = np.zeros(capacity + 1)
     for weight, value in zip(weights, values):
@@ -66,7 +66,7 @@ def mandelbrot(c, limit):
     return counts
 
 
-@program(lambda rng, n: (rng.random(n(40000)), np.linspace(0, 1, n(40000)) ** 2, n(100) // 2))
+@program(lambda rng, n: (rng.random(n(150000)), np.linspace(0, 1, n(150000)) ** 2, n(100) // 2))
 def ring_means(data, radius, count):
     means = np.zeros(count)
     for i in range(count):

@@ -10,8 +10,8 @@ class Program(NamedTuple):
     function: Callable[..., Any]
     make: Callable[..., tuple[Any, ...]]
 
-    def arguments(self, scale: float = 1) -> tuple[Any, ...]:
-        return self.make(np.random.default_rng(0), lambda size: max(round(size * scale), 6))
+    def arguments(self, scale: float = 1, odd: bool = False) -> tuple[Any, ...]:
+        return self.make(np.random.default_rng(0), lambda size: max(round(size * scale), 6) | odd)
 
 
 PROGRAMS: dict[str, Program] = {}

@@ -131,7 +131,7 @@ def convolve_by_windows(images, filters):
     return out
 
 
-@program(lambda rng, n: (rng.random((n(400), n(400))), rng.random((5, 5))))
+@program(lambda rng, n: (rng.random((n(650), n(650))), rng.random((5, 5))))
 def convolve_by_shifts(image, weights):
     height, width = image.shape[0] - 4, image.shape[1] - 4
     out = np.zeros((height, width))

@@ -1,0 +1,52 @@
+"""The groups of the benchmark, in order."""
+
+from tools.bench.groups import functions, layers, models, plain, tracing
+from tools.bench.row import (
+    AS_LAYER,
+    JAX,
+    NUMBA,
+    NUMPY,
+    ON_ARRAYS,
+    OUR_EAGER,
+    OURS,
+    PYTHON,
+    TORCH_COMPILE,
+    TORCH_EAGER,
+    UNBROKEN,
+    Group,
+    Row,
+    Settings,
+    Speedup,
+)
+
+
+def _overhead(settings: Settings) -> list[Row]:
+    mlp = models.mlp(settings, "mlp-small", (64, 128), batch=32)
+    return [functions.tiny(settings), mlp, models.lstm(settings), functions.solver(settings)]
+
+
+def _memory(settings: Settings) -> list[Row]:
+    return [
+        row(settings) for row in (functions.activations, functions.norm_softmax, functions.forces)
+    ]
+
+
+def _compute(settings: Settings) -> list[Row]:
+    mlp = models.mlp(settings, "mlp-large", (784, 1024, 1024), batch=128)
+    return [mlp, models.cnn(settings), models.transformer(settings)]
+
+
+_PEERS = (JAX, TORCH_COMPILE, TORCH_EAGER)
+_SPEEDUPS = (
+    *(Speedup(form, _PEERS) for form in (OURS, ON_ARRAYS, AS_LAYER)),
+    Speedup(OUR_EAGER, (TORCH_EAGER,)),
+)
+
+GROUPS = [
+    Group("numpy", plain.rows, (NUMPY,), (Speedup(OURS, (NUMPY,)), Speedup(OURS, (NUMBA,)))),
+    Group("tracing", tracing.rows, (NUMPY, PYTHON, UNBROKEN), notes=tracing.notes),
+    Group("overhead", _overhead, (TORCH_EAGER,), _SPEEDUPS),
+    Group("memory", _memory, (TORCH_EAGER,), _SPEEDUPS),
+    Group("compute", _compute, (TORCH_EAGER,), _SPEEDUPS),
+    Group("layers", layers.rows, (TORCH_EAGER,), _SPEEDUPS, on_request=(TORCH_COMPILE,)),
+]
