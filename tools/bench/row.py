@@ -20,7 +20,8 @@ Call = Callable[[], Any]
 Setups = dict[str, Callable[[], Call]]
 
 
-class Writing(NamedTuple):
+@dataclass(frozen=True)
+class Writing:
     """A call that may write to its arguments. Each gets copies, made outside the timing."""
 
     function: Callable[..., Any]

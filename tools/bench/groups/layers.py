@@ -59,7 +59,7 @@ CASES = {
     "conv2d-depthwise": Case(lambda lib, n: lib.nn.Conv2d(n, n, 3, 1, 2, 2, n), IMAGES, 1),
     "max-pool": Case(lambda lib, n: lib.nn.MaxPool2d(2), IMAGES),
     "average-pool": Case(lambda lib, n: lib.nn.AvgPool2d(2), IMAGES),
-    "global-pool": Case(_global_pool, IMAGES, apply=lambda layer, x: layer(x).reshape(len(x), -1)),
+    "global-pool": Case(_global_pool, IMAGES),
     "batch-norm-1d": Case(lambda lib, n: lib.nn.BatchNorm1d(n), ROWS),
     "batch-norm-2d": Case(lambda lib, n: lib.nn.BatchNorm2d(n), IMAGES, 1),
     "layer-norm": Case(lambda lib, n: lib.nn.LayerNorm(n), ROWS),
