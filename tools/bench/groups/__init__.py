@@ -37,10 +37,9 @@ def _compute(settings: Settings) -> list[Row]:
 
 
 _PEERS = (JAX, TORCH_COMPILE, TORCH_EAGER)
-_SPEEDUPS = (
-    *(Speedup(form, _PEERS) for form in (OURS, ON_ARRAYS, AS_LAYER)),
-    Speedup(OUR_EAGER, (TORCH_EAGER,)),
-)
+_EAGER = Speedup(OUR_EAGER, (TORCH_EAGER,))
+_SPEEDUPS = (*(Speedup(form, _PEERS) for form in (OURS, ON_ARRAYS, AS_LAYER)), _EAGER)
+_OVER_PYTORCH = (Speedup(OURS, (TORCH_EAGER,)), Speedup(OURS, (TORCH_COMPILE,)), _EAGER)
 
 GROUPS = [
     Group("numpy", plain.rows, (NUMPY,), (Speedup(OURS, (NUMPY,)), Speedup(OURS, (NUMBA,)))),
@@ -48,5 +47,5 @@ GROUPS = [
     Group("overhead", _overhead, (TORCH_EAGER,), _SPEEDUPS),
     Group("memory", _memory, (TORCH_EAGER,), _SPEEDUPS),
     Group("compute", _compute, (TORCH_EAGER,), _SPEEDUPS),
-    Group("layers", layers.rows, (TORCH_EAGER,), _SPEEDUPS, on_request=(TORCH_COMPILE,)),
+    Group("layers", layers.rows, (TORCH_EAGER,), _OVER_PYTORCH, on_request=(TORCH_COMPILE,)),
 ]
