@@ -1,10 +1,10 @@
 """What saved programs and ONNX files are both made from."""
 
-import dataclasses
 import inspect
 from collections.abc import Sequence
 from typing import Any
 
+from stillframe.nn import Layer
 from stillframe.tracer.cache import describe
 from stillframe.tracer.exporting import Standalone, export
 from stillframe.tracer.specs import InputSpec
@@ -18,8 +18,10 @@ def standalone(function: Any, examples: Sequence[Any]) -> Standalone:
     for at, name, spec in declared.specs if declared else ():
         at -= not inspect.isfunction(function)  # `self` is given already
         if at == len(args):
-            args.append(dataclasses.replace(spec))
+            args.append(spec)
         elif at < len(args) and not isinstance(args[at], InputSpec):
             spec.check(name, args[at])
             specs[at] = spec
-    return export(function, args, specs, describe(function)[0])
+    owner = getattr(function, "__self__", function)
+    named = owner.state_dict() if isinstance(owner, Layer) else {}
+    return export(function, args, specs, describe(function)[0], named)

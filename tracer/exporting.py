@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
+import functools
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stillframe.ir.graph import Graph, Node, parameter, reachable
-from stillframe.ir.ops.control import bind
+from stillframe.ir.ops.control import bind, require
 from stillframe.ir.ops.sources import size_value
-from stillframe.ir.sizes import Size, Symbolic, local
+from stillframe.ir.sizes import Size, Symbol, Symbolic, leaves_in, local, substitute, symbols_in
 from stillframe.ir.types import ArrayType
 from stillframe.runtime import backends, devices
 from stillframe.runtime.array import Array
@@ -21,6 +24,7 @@ from stillframe.runtime.modes import Untraceable, grad_mode, recording
 from stillframe.runtime.numbers import is_python
 from stillframe.runtime.plain import PlainArray, PlainScalar
 from stillframe.runtime.tensor import Tensor
+from stillframe.tracer.inputs import disjoint
 from stillframe.tracer.interpreter import Tracer
 from stillframe.tracer.reports import GraphBreak, GraphBreakError, Location, locate
 from stillframe.tracer.script import Script
@@ -52,30 +56,39 @@ class Standalone:
 
 
 def export(
-    function: Any, args: Sequence[Any], specs: Mapping[int, InputSpec], where: Location
+    function: Any,
+    args: Sequence[Any],
+    specs: Mapping[int, InputSpec],
+    where: Location,
+    named: Mapping[str, Tensor],
 ) -> Standalone:
     """`specs` go with `args` by position. An `InputSpec` among `args` stands for a Tensor.
 
-    Without any, the leading size of each array is free, if the function allows that.
+    Without any, the leading size of each array is free, if the function allows that. A weight that
+    is among the `named` takes its name from there.
     """
-    declared = {id(x): x for x in args if isinstance(x, InputSpec)}
-    declared |= {id(args[at]): spec for at, spec in specs.items()}
-    try:
-        return _export(function, args, where, declared or None)
-    except GraphBreakError:
-        if declared:
-            raise
-        return _export(function, args, where, {})
+    declared = {at: x for at, x in enumerate(args) if isinstance(x, InputSpec)} | dict(specs)
+    attempt = functools.partial(_export, function, args, declared, where, named)
+    for least in () if declared else (1, 2):  # a leading 1 may be there to broadcast
+        with contextlib.suppress(GraphBreakError):
+            return attempt(least)
+    return attempt(math.inf)
 
 
 def _export(
-    function: Any, args: Sequence[Any], where: Location, specs: dict[int, InputSpec] | None
+    function: Any,
+    args: Sequence[Any],
+    specs: Mapping[int, InputSpec],
+    where: Location,
+    named: Mapping[str, Tensor],
+    least_free: float,
 ) -> Standalone:
     must_roll: set[Any] = set()
     while True:
         t = Tracer(Script(1), History(), None, "", must_roll)
+        exporter = _Exporter(t, named, least_free)
         try:
-            return contextvars.copy_context().run(_Exporter(t, specs).run, function, args)
+            return contextvars.copy_context().run(exporter.run, function, args, specs)
         except Retrace:
             continue
         except Untraceable as error:
@@ -92,17 +105,21 @@ def _export(
 
 
 class _Exporter:
-    def __init__(self, t: Tracer, specs: dict[int, InputSpec] | None) -> None:
-        self.t, self.specs = t, specs  # by the id of an argument; None to free each leading size
+    def __init__(self, t: Tracer, named: Mapping[str, Tensor], least_free: float) -> None:
+        self.t, self.least_free = t, least_free  # the least leading size that is taken to be free
+        self.names = {_place(x): name for name, x in reversed(list(named.items()))}
+        self.examples: dict[Symbol, int] = {}  # the free sizes of the real arguments
         self.given: dict[Node, Array] = {}
         self.leading: dict[int, Symbolic] = {}  # sizes that are equal in the example stay equal
         self.outputs: list[Node] = []
 
-    def run(self, function: Any, args: Sequence[Any]) -> Standalone:
+    def run(self, function: Any, args: Sequence[Any], specs: Mapping[int, InputSpec]) -> Standalone:
         t = self.t
         recording.set(t.inputs)
         grad_mode.set(False)
-        traced = _map(self._argument, tuple(args))
+        traced = tuple(
+            _map(functools.partial(self._argument, specs.get(at)), x) for at, x in enumerate(args)
+        )
         slots = {id(x): Slot(at, _kind(x)) for at, x in enumerate(self.given.values())}
         arguments = _map(lambda x: slots.get(id(x), x), traced)
         returned = t.call(Ref(function, "a0", "model", None), *traced)
@@ -111,31 +128,55 @@ class _Exporter:
         )
         if t.effects or t.inputs.changed:
             raise Untraceable("side-effect", "the function changes a Python object or a gradient")
+        self._check_examples()
         arrays = self.given | {each.node: each.array for each in t.inputs.arrays.values()}
         writes = {node: x._value() for node, x in arrays.items() if x._value() is not node}
         roots = (*self.outputs, *writes, *writes.values(), *t.inputs.checks)
         used = set(reachable(roots, lambda node: node.op is not parameter)[1])
-        held = {node: each for node, each in self._weights(function).items() if node in used}
+        held = self._weights(function, used, writes)
         graph = Graph((*self.given, *held), tuple(self.outputs), writes, tuple(t.inputs.checks))
         weights = dict(held.values())
         return Standalone(backends.prepare(_standing_alone(graph)), arguments, weights, result)
 
-    def _argument(self, value: Any) -> Any:
+    def _argument(self, spec: InputSpec | None, value: Any) -> Any:
         shape: list[Size]
-        if self.specs and id(value) in self.specs:
-            shape = [local(1) if size is None else size for size in self.specs[id(value)].shape]
+        spec = value if isinstance(value, InputSpec) else spec
+        if spec is not None:
+            shape = [
+                self._free(size) if n is None else n for n, size in zip(spec.shape, value.shape)
+            ]
         elif isinstance(value, Tensor) or devices.is_array(value):
             shape = list(value.shape)
-            if self.specs is None and shape:
-                shape[0] = self.leading.setdefault(value.shape[0], local(1))
+            if shape and (size := value.shape[0]) >= self.least_free:
+                if size not in self.leading:
+                    self.leading[size] = self._free(size)
+                shape[0] = self.leading[size]
         else:
             return value
         node = Node(parameter, type=ArrayType(value.dtype, tuple(shape)))
         self.given[node] = (PlainArray if devices.is_array(value) else Tensor)(node)
         return self.given[node]
 
+    def _free(self, size: int | None) -> Symbolic:
+        """Questions that the trace cannot leave open are answered as for the example."""
+        (symbol,) = symbols_in(local(1))
+        if size:
+            symbol = replace(symbol, example=size)
+            self.examples[symbol] = size
+        return Symbolic.of(symbol)
+
+    def _check_examples(self) -> None:
+        """A free size never broadcasts, so a graph might refuse the very arguments it came from."""
+        for test in (check.inputs[0] for check in self.t.inputs.checks if check.op is require):
+            sizes = tuple(x.attrs["size"] for x in test.inputs if x.op is size_value)
+            known = len(sizes) == 2 and self.examples.keys() >= set(leaves_in(sizes))
+            if known and not test.op.array(np, *substitute(sizes, self.examples)):
+                cause = "the example works only while one of its free sizes is fixed"
+                raise Untraceable("free-size", cause, "fix any size of 1 that has to broadcast")
+
     def _output(self, value: Any) -> Any:
-        if not isinstance(value, Array) and not isinstance(value, np.generic):
+        """A scalar whose class depends on the path taken is given as the widest of them."""
+        if not isinstance(value, Array | np.number | np.bool_):
             return value
         form = Form.of(value)
         assert form is not None
@@ -143,21 +184,42 @@ class _Exporter:
         self.outputs.append(array._value())
         return Slot(len(self.outputs) - 1, _kind(array))
 
-    def _weights(self, function: Any) -> dict[Node, tuple[str, Any]]:
-        t, found = self.t, {}
-        variables = {"a0": function}
+    def _weights(
+        self, function: Any, used: set[Node], written: Mapping[Node, Node]
+    ) -> dict[Node, tuple[str, Any]]:
+        t, variables = self.t, {"a0": function}
         for line in t.script.lines.values():
             if not line.is_condition:
                 exec(line.text, t.script.namespace, variables)
-        sources = {each.node: (each.ref.label, each.data) for each in t.inputs.arrays.values()}
+        sources = {
+            each.node: (self._name(each.ref), each.data) for each in t.inputs.arrays.values()
+        }
         sources |= {node: ("number", text) for text, node in t.inputs.numbers.items()}
-        names: set[str] = set()
-        for node, (label, text) in sources.items():
-            name = label if label not in names else f"{label}#{len(names)}"
+        arrays = {
+            node: eval(text, t.script.namespace, variables)
+            for node, (_, text) in sources.items()
+            if node in used
+        }
+        changed = [array for node, array in arrays.items() if node in written]
+        if changed and not disjoint(changed, [x for n, x in arrays.items() if n not in written]):
+            cause = "the function writes to an array of its own that overlaps another"
+            raise Untraceable("overlap", cause, "reach that memory through one array")
+        found, names = {}, set[str]()
+        for node, array in arrays.items():
+            name = sources[node][0]
+            name = name if name not in names else f"{name}#{len(names)}"
             names.add(name)
-            array = devices.move(eval(text, t.script.namespace, variables), devices.CPU)
-            found[node] = name, np.array(array, order="C")
+            found[node] = name, np.array(devices.move(array, devices.CPU), order="C")
         return found
+
+    def _name(self, ref: Ref) -> str:
+        is_tensor = isinstance(ref.value, Tensor)
+        return self.names.get(_place(ref.value), ref.label) if is_tensor else ref.label
+
+
+def _place(tensor: Tensor) -> object:
+    """What a Tensor has in common with its `detach()`."""
+    return tensor._storage, tensor._path
 
 
 def _standing_alone(graph: Graph) -> Graph:
