@@ -87,7 +87,7 @@ class Program:
         given = collect(self._saved.arguments, args)
         sizes = self._sizes(given)
         self._check_writes(given)
-        arrays = [np.require(each.array, requirements="CA") for each in given]
+        arrays = [np.require(each.array, requirements=("C", "A")) for each in given]
         for at in self._written:
             if isinstance(given[at].value, Tensor):  # whose tape must hear of the write
                 arrays[at] = arrays[at].copy()

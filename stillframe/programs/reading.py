@@ -135,7 +135,7 @@ class _Reader:
         array = array_from(array.reshape(-1).view(np.uint8), dtype).reshape(
             array.shape[: len(shape)]
         )
-        return np.require(array, requirements="CAW")
+        return np.require(array, requirements=("C", "A", "W"))
 
     # Symbols
 

@@ -5,6 +5,7 @@ native code reads memory for it in a new way.
 """
 
 import functools
+import inspect
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -31,6 +32,7 @@ _FUNCTIONS = frozenset(
     entry.args[0] if isinstance(entry, functools.partial) else function.__name__
     for function, entry in LIBRARY.items()
 )
+_ATTRIBUTES = frozenset("add axes axis count data dtype path size to type".split())
 
 
 class PureCall(_Call):
@@ -45,6 +47,8 @@ class PureCall(_Call):
 
 def make(bounds: Bounds, op: Op, operands: Sequence[Node], attrs: dict[str, Any]) -> Node:
     """The node, after all the checks that it needs at run time."""
+    taken = _ATTRIBUTES.intersection(_parameters(op)[: len(operands)])
+    need(not taken, "an operand stands where an attribute should")
     for name, value in attrs.items():
         need(_fits(op, operands, name, value), f"its {name} cannot be {value!r:.60}")
     need(_accepts(op, operands), f"it cannot take {[x.type for x in operands]!s:.200}")
@@ -68,6 +72,13 @@ def make(bounds: Bounds, op: Op, operands: Sequence[Node], attrs: dict[str, Any]
     elif isinstance(op, View) and op is not reshape:  # whose type rule says all
         _check_index_map(node, op)
     return bounds.check(node.on(operands))
+
+
+@functools.cache
+def _parameters(op: Op) -> list[str]:
+    """Those of its type rule that an operand could fill."""
+    parameters = inspect.signature(op.infer).parameters.values()
+    return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
 
 
 def _is_axis(value: Any, operands: Sequence[Node]) -> bool:
