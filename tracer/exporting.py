@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import functools
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -17,11 +18,12 @@ from stillframe.ir.ops.control import bind, require
 from stillframe.ir.ops.sources import size_value
 from stillframe.ir.sizes import Size, Symbol, Symbolic, leaves_in, local, substitute, symbols_in
 from stillframe.ir.types import ArrayType
+from stillframe.kernels.executable import GraphFailed
 from stillframe.runtime import backends, devices
 from stillframe.runtime.array import Array
 from stillframe.runtime.forms import Form
 from stillframe.runtime.modes import Untraceable, grad_mode, recording
-from stillframe.runtime.numbers import is_python
+from stillframe.runtime.numbers import Bool, is_python
 from stillframe.runtime.plain import PlainArray, PlainScalar
 from stillframe.runtime.tensor import Tensor
 from stillframe.tracer.inputs import disjoint
@@ -32,6 +34,9 @@ from stillframe.tracer.semantics.scalars import plain
 from stillframe.tracer.specs import InputSpec
 from stillframe.tracer.values import Raised, Ref, Retrace, TooLarge
 from stillframe.tracer.world import History
+
+_TYPICAL = 64  # a free size that has no example
+_LARGEST = 1 << 40  # with a bound, arithmetic on free sizes cannot overflow, and stays symbolic
 
 
 class Slot(NamedTuple):
@@ -45,7 +50,7 @@ class Slot(NamedTuple):
 class Standalone:
     """The inputs of `graph` are the arguments' arrays, then `weights`. All are row-major.
 
-    Each of its symbols is a size of an argument, and may be anything from 1 up. It checks for
+    Each of its symbols is a size of an argument, and may be from 1 to 2**40. It checks for
     itself whatever else it needs of them.
     """
 
@@ -85,7 +90,7 @@ def _export(
 ) -> Standalone:
     must_roll: set[Any] = set()
     while True:
-        t = Tracer(Script(1), History(), None, "", must_roll)
+        t = _SizeTracer(Script(1), History(), None, "", must_roll)
         exporter = _Exporter(t, named, least_free)
         try:
             return contextvars.copy_context().run(exporter.run, function, args, specs)
@@ -104,8 +109,35 @@ def _export(
         )
 
 
+class _SizeTracer(Tracer):
+    """Where Python needs the truth of a test on free sizes, a check does the job of a guard."""
+
+    free: tuple[Symbol, ...] = ()
+
+    def invoke(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        try:
+            return super().invoke(function, args, kwargs)
+        except Untraceable:
+            asks = (function is operator.truth or function is bool) and len(args) == 1
+            truth = self._truth_in_example(args[0]) if asks and type(args[0]) is Bool else None
+            if truth is None:
+                raise
+        self.inputs.expect((args[0] == truth)._value())
+        return truth
+
+    def _truth_in_example(self, condition: Bool) -> bool | None:
+        graph = Graph((), (condition._value(),))
+        needs_data = reachable(graph.outputs, lambda node: node.op is not parameter)[1]
+        if needs_data or not set(graph.symbols) <= set(self.free):
+            return None
+        with contextlib.suppress(GraphFailed):
+            run = backends.build(graph, "array", devices.CPU)
+            return bool(run(*(symbol.example for symbol in graph.symbols))[0])
+        return None
+
+
 class _Exporter:
-    def __init__(self, t: Tracer, named: Mapping[str, Tensor], least_free: float) -> None:
+    def __init__(self, t: _SizeTracer, named: Mapping[str, Tensor], least_free: float) -> None:
         self.t, self.least_free = t, least_free  # the least leading size that is taken to be free
         self.names = {_place(x): name for name, x in reversed(list(named.items()))}
         self.examples: dict[Symbol, int] = {}  # the free sizes of the real arguments
@@ -159,9 +191,10 @@ class _Exporter:
 
     def _free(self, size: int | None) -> Symbolic:
         """Questions that the trace cannot leave open are answered as for the example."""
-        (symbol,) = symbols_in(local(1))
+        (symbol,) = symbols_in(local(1, _LARGEST))
+        symbol = replace(symbol, example=size or _TYPICAL)
+        self.t.free += (symbol,)
         if size:
-            symbol = replace(symbol, example=size)
             self.examples[symbol] = size
         return Symbolic.of(symbol)
 

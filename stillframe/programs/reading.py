@@ -118,7 +118,7 @@ class _Reader:
     def input(self, data: Any) -> ArrayType:
         for extent in data["type"][1]:
             if type(extent) is not int and (at := self.place(extent)) not in self.scope:
-                (fresh,), typical = symbols_in(local(1)), self.table[at]
+                (fresh,), typical = symbols_in(local(1, limits.ELEMENTS)), self.table[at]
                 symbol = dataclasses.replace(fresh, example=min(max(typical, 2), 1 << 20))
                 self.bounds.given.add(symbol)
                 self.declare(at, Symbolic.of(symbol), limits.ELEMENTS)

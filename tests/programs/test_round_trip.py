@@ -117,6 +117,16 @@ def test_declared_sizes(reloaded):
         program(rows(2), rows(2))
 
 
+def test_truth_that_python_needs_of_a_free_size(reloaded):
+    def f(x):
+        return x * 2 if any(n < 3 for n in x.shape) else x + 1
+
+    program = reloaded(f, sf.InputSpec((None, 4)))
+    assert_same(program(*tensor_rows(3)), f(*tensor_rows(3)))
+    with pytest.raises(RuntimeError, match="took for granted"):
+        program(*tensor_rows(2))
+
+
 def test_leading_one(reloaded):
     assert_same(reloaded(lambda x: x * 2, rows(1))(rows(3)), rows(3) * 2)
     program = reloaded(lambda x, bias: x + bias, rows(5), rows(1))
