@@ -126,6 +126,7 @@ Shape: TypeAlias = tuple[Size, ...]
 
 
 _ranks = itertools.count(1)
+_PROOF_STEPS = 2000  # each min or max doubles the cases; what is not proved gets checked
 
 
 def local(low: Size | None = None, high: Size | None = None) -> Symbolic:
@@ -168,7 +169,7 @@ def settle(size: Size) -> Size:
 
 def always(size: Size) -> bool:
     """Whether `size >= 0` follows from the bounds of its local symbols, and perhaps a guard."""
-    conditions = _sufficient(size)
+    conditions = _sufficient(size, iter(range(_PROOF_STEPS)))
     return conditions is not None and all(map(_is_natural, conditions))
 
 
@@ -283,20 +284,22 @@ def _assume(difference: Size, test: Callable[[int, int], bool], yes: str, no: st
     return answer
 
 
-def _sufficient(size: Size) -> list[Size] | None:
+def _sufficient(size: Size, steps: Iterator[int]) -> list[Size] | None:
     """Sizes with no local symbol, none negative in the example, that keep `size` from being so."""
     last = max(symbols_in(size), key=lambda symbol: symbol.rank, default=None)
     if last is None or not last.rank:
         return [size] if example(size) >= 0 else None
+    if next(steps, None) is None:
+        return None
     parts = [(_without(monomial, (last,)), factor) for monomial, factor in _terms(size)]
     slope = _collect((rest, factor) for rest, factor in parts if rest is not None)
     if last in symbols_in(slope):
         return None
     rest = size - slope * Symbolic.of(last)
     for rising in (True, False):
-        direction = _sufficient(slope if rising else -slope)
+        direction = _sufficient(slope if rising else -slope, steps)
         for worst in () if direction is None else _worst_cases(last, slope, rest, rising):
-            found = [_sufficient(each) for each in worst]
+            found = [_sufficient(each, steps) for each in worst]
             if None not in found:
                 return [each for group in (direction, *found) for each in group or ()]
     return None

@@ -6,7 +6,6 @@ import json
 import os
 import re
 import threading
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 
 from stillframe.autograd import no_grad
 from stillframe.deploying import standalone
+from stillframe.files import write_atomically
 from stillframe.ir.sizes import Symbol, symbols_in
 from stillframe.kernels.executable import GraphFailed
 from stillframe.programs import container
@@ -40,7 +40,7 @@ def save_program(function: Any, path: str | os.PathLike[str], *example_args: Any
         content = container.pack(text, tensors)
     except Invalid as error:
         raise ValueError(f"cannot save this function as a program: {error}") from None
-    Path(path).write_bytes(content)
+    write_atomically(path, content)
 
 
 def load_program(path: str | os.PathLike[str], backend: str = "native") -> "Program":

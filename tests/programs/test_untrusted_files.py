@@ -151,3 +151,9 @@ def test_fuzz(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     tally = json.loads(done.stdout)
     assert tally["ran"] > 10 and tally["refused"] > 100
+
+
+def test_proof_with_exponentially_many_cases(program):
+    formulas = [["min", N, limit] for limit in range(2, 42)]
+    count = {"size": [[1, at] for at in range(2, 42)]}
+    assert len(program(["iota", [], {"count": count}], formulas=formulas)(np.arange(1))) == 40
