@@ -12,6 +12,7 @@ import numpy as np
 from stillframe.ir.autodiff import Edge, Maybe, Result, Step, Walk, edge_key, edges_leaving, grad_of
 from stillframe.ir.graph import Node, next_serial, parameter
 from stillframe.ir.ops.control import branch
+from stillframe.ir.ops.elementwise import bitwise_and
 from stillframe.ir.ops.views import zeros
 from stillframe.runtime.array import Array, TracedStorage
 from stillframe.runtime.modes import Untraceable, open_recording
@@ -67,7 +68,7 @@ class Fork:
 
     def before_write(self, array: Array) -> None:
         storage = array._storage
-        if self._predates(storage):
+        if self._predates(storage) and self.trace.is_innermost(self):
             self.before.storages.setdefault(storage, (storage.data, storage.version))
             if isinstance(array, Tensor):
                 root = array if array._base is None else array._base
@@ -135,11 +136,13 @@ class Fork:
             return []
         if self._predates(x._storage):
             return [(self.flags[True], x)]
-        older = [(flag._value(), y) for flag, y in x._storage.same_as if self._predates(y._storage)]
-        reached = any(map(self._predates, x._storage.twins))
-        if reached and (x._path or len(older) != len(x._storage.same_as)):
+        if x._path and any(map(self._predates, x._storage.twins)):
             raise x._storage.unresolved()
-        return older
+        return [
+            (Node(bitwise_and, flag._value(), further), older)
+            for flag, other in x._storage.same_as
+            for further, older in self._aliases(other)
+        ]
 
     def _join_tapes(self, tensors: Sequence[Any], edges: list[list[Edge | None]]) -> None:
         changed = [at for at, (a, b) in enumerate(zip(*edges)) if a is not b]
@@ -156,6 +159,8 @@ def _is_new_result(x: Any, edge: Edge | None) -> bool:
 
 class _BranchStep(Step):
     """The gradient of a branch is a branch, which computes again what its arm saved."""
+
+    takes_maybe = True
 
     def __init__(self, fork: Fork, arms: list[list[Edge | None]]) -> None:
         self.predicate, self.flags, self.start = fork.predicate, fork.flags, fork.start

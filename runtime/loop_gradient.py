@@ -55,6 +55,8 @@ def worth_stacking(
 
 
 class LoopStep(Step):
+    takes_maybe = True
+
     def __init__(
         self, loop: Any, taped: list[Taped], given: dict[Node, Node], stacks: dict[Node, Node]
     ) -> None:
@@ -94,7 +96,7 @@ class LoopStep(Step):
         self, grads: Mapping[int, Any], walk: Walk
     ) -> tuple[dict[int, bool], dict[int, ArrayType]]:
         """Which carried values get a gradient (in every pass, if True), and the types of all."""
-        certain = dict.fromkeys(grads, True)
+        certain = {at: not isinstance(grad, Maybe) for at, grad in grads.items()}
         while True:
             trial = {at: _placeholder(self.taped[at].type, sure) for at, sure in certain.items()}
             with open_recording().region():

@@ -90,7 +90,11 @@ class Pass:
             self.entered[storage] = array, storage.data
 
     def before_write(self, array: Array) -> None:
-        if isinstance(array, Tensor) and array._storage in self.entered:
+        if (
+            self.trace.is_innermost(self)
+            and isinstance(array, Tensor)
+            and (array._storage in self.entered)
+        ):
             root = array if array._base is None else array._base
             self.before.edges.setdefault(root, root._edge)
 
@@ -126,12 +130,15 @@ class Pass:
         results = results_of(self.trace.check(node))
         arrays = [type(slot.inside)(value) for slot, value in zip(self.slots, results)]
         for storage, value in zip(written, results[len(arrays) :]):
-            for fork in self.trace.forks:
-                fork.before_write(self.entered[storage][0])
+            self._announce_write(self.entered[storage][0])
             storage.data, storage.version = value, next_serial()
         sharing.entangle(arrays, results[len(carried) - len(sharing.given) : len(carried)])
         self._join_tapes(arrays, edges, given, dict(zip(stacked, results[len(carried) :])))
         return arrays
+
+    def _announce_write(self, array: Array) -> None:
+        for fork in self.trace.forks:
+            fork.before_write(array)
 
     def contains(self, node: Node) -> bool:
         return node.serial > self.start and node.op is not parameter
@@ -156,6 +163,5 @@ class Pass:
             self.trace.has_taped_loop = True
             step = LoopStep(self, taped, given, stacks)
         for position, (tensor, final) in enumerate(ends):
-            for fork in self.trace.forks:
-                fork.before_write(tensor)
+            self._announce_write(tensor)
             tensor._edge = None if final is None else Result(step, position)

@@ -58,6 +58,13 @@ class Recording:
         finally:
             self.checks, self.known = outer
 
+    def is_innermost(self, fork: Any) -> bool:
+        """Whether no loop is open inside this branch or loop.
+
+        Within one that is, arrays hold placeholders. It reports its writes when it closes.
+        """
+        return not self.loops or self.forks.index(fork) >= self.forks.index(self.loops[-1])
+
     def check(self, node: Node) -> Node:
         if node.may_fail:
             self.checks.append(node)
