@@ -18,7 +18,16 @@ from stillframe.tracer.code.operations import EXHAUSTED
 from stillframe.tracer.inputs import Inputs
 from stillframe.tracer.kinds import is_a
 from stillframe.tracer.script import Script
-from stillframe.tracer.values import SCALARS, Generator, Raised, Ref, Remade, TooLarge, would_raise
+from stillframe.tracer.values import (
+    SCALARS,
+    Generator,
+    Raised,
+    Ref,
+    Remade,
+    Retrace,
+    TooLarge,
+    would_raise,
+)
 from stillframe.tracer.world import Birth, History, World
 
 MOST_INSTRUCTIONS = 1_000_000
@@ -115,6 +124,12 @@ class Tracer(World):
     def computes_with(self, array: Array) -> bool:
         """Whether a Python number that is made from this array stays in the graph."""
         return is_python(array) or self.frames[-1].capturing or bool(self.inputs.loops)
+
+    def start_again_rolling(self, site: Any) -> None:
+        """Have this loop rolled from its first pass, unless that has been tried."""
+        if site not in self.must_roll:
+            self.must_roll.add(site)
+            raise Retrace
 
     def for_loop(self, iterator: Any) -> Any:
         self.anonymous.add(id(iterator))
@@ -243,8 +258,8 @@ class Tracer(World):
                 self.push(result)
                 self.tick()
             else:
-                is_fresh = instruction.arg is iter and result is not request.args[0]
-                if is_fresh and is_a(result, _COPYABLE):
+                is_iterator = instruction.arg is iter and is_a(result, _COPYABLE)
+                if is_iterator and (result is not request.args[0] or self._is_just_made(result)):
                     self.for_loop(result)
                 frame.complete(self.note(result))
         elif kind is Kind.RETURN:
@@ -267,6 +282,10 @@ class Tracer(World):
             if frame.laps != laps:
                 self.tick()
         return JOINED
+
+    def _is_just_made(self, value: Any) -> bool:
+        """By the last instruction, so that only the stack can hold it."""
+        return id(value) in self.born and self.born[id(value)].clock == self.clock - 1
 
     def note(self, result: Any) -> Any:
         """Remember where an object came from, in case a break has to be moved back to there."""

@@ -12,6 +12,7 @@ from stillframe.runtime.branching import Fork
 from stillframe.runtime.forms import Either, Form
 from stillframe.runtime.functions import NUMPY, creation, ufuncs
 from stillframe.runtime.functions.library import LIBRARY
+from stillframe.runtime.functions.table import as_size
 from stillframe.runtime.modes import Untraceable
 from stillframe.runtime.plain import PlainArray, PlainScalar
 from stillframe.runtime.promotion import arrays_in, as_array, leader
@@ -146,7 +147,19 @@ def _grid(t: Tracer, grid: Any, key: Any, /) -> Any:
     kind = type_of(t, grid)
     if kind not in (type(np.mgrid), type(np.ogrid)):
         raise unsupported(f"indexing a {kind.__name__}")
-    return leaf(t, creation.grid, key, kind is type(np.ogrid))
+    return leaf(t, _grid_of_sizes, key, kind is type(np.ogrid))
+
+
+def _grid_of_sizes(key: Any, sparse: bool) -> Any:
+    """A bound that is an int64 gives the grid that a Python int does."""
+
+    def bound(value: Any) -> Any:
+        return as_size(value) if getattr(value, "dtype", None) == np.int64 else value
+
+    def span(each: Any) -> slice:
+        return slice(*map(bound, (each.start, each.stop, each.step)))
+
+    return creation.grid(tuple(map(span, key)) if is_a(key, tuple) else span(key), sparse)
 
 
 @handles(np.fromfunction)

@@ -15,7 +15,7 @@ from stillframe.tracer.code.frames import Frame
 from stillframe.tracer.interpreter import BRANCH, JOINED, Tracer, Yielded, handles
 from stillframe.tracer.kinds import is_a
 from stillframe.tracer.semantics.merging import DEAD, merge
-from stillframe.tracer.values import MISSING, Raised, Retrace, would_raise
+from stillframe.tracer.values import MISSING, Raised, would_raise
 from stillframe.tracer.world import Arm
 
 EXIT = ".exit"  # at the end of a rolled loop's pass, a local with the pc that it goes on at
@@ -70,14 +70,9 @@ def choose(t: Tracer, condition: Any, *ways: Way) -> Any:
     join = flow.join_point(starts)
     _check_depth(t, frame)
     passed = flow.reached(starts, {join, *frame.stops})
-    for cycle in [
-        each
-        for each in flow.loops_around(frame.pc)
-        if starts[0] in each.body or starts[-1] in each.body
-    ][:1]:
-        if cycle.header in passed and frame.site(cycle.header) not in t.must_roll:
-            t.must_roll.add(frame.site(cycle.header))  # the data decides when it ends
-            raise Retrace
+    continued = [x for x in flow.loops_around(frame.pc) if not x.body.isdisjoint(starts)]
+    if continued and continued[0].header in passed:  # the data decides when it ends
+        t.start_again_rolling(frame.site(continued[0].header))
     leaves_pass = any(
         after in frame.stops - {join} for pc in passed for after in flow.successors(pc)
     )

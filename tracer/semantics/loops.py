@@ -16,12 +16,13 @@ from stillframe.tracer.kinds import is_a
 from stillframe.tracer.reports import locate
 from stillframe.tracer.semantics.ranges import Counted
 from stillframe.tracer.semantics.rolling import Rolled, Roller
-from stillframe.tracer.values import Raised, Retrace, would_raise
+from stillframe.tracer.values import Raised, would_raise
 
 SHORT = 16  # passes that are unrolled, unless they come to more than
 FEW_OPS = 150
 LONG = 64  # passes beyond which Python's own numbers are worth computing in the graph
 MOST_UNROLLED_OPS = 20_000  # of a long loop
+_CHEAP_OPS = 1000  # that compile in a moment
 _PEELS = 2  # passes in which variables may still change their kind
 
 _log = logging.getLogger("stillframe")
@@ -51,8 +52,7 @@ def _while(t: Tracer, frame: Frame, cycle: Cycle) -> Any:
     progress, site = _count_pass(t, frame, is_first=False), frame.site(cycle.header)
     if site not in t.must_roll:
         if progress.passes > LONG and t.inputs.op_count > progress.first_op:
-            t.must_roll.add(site)
-            raise Retrace
+            t.start_again_rolling(site)
         return DECLINED
     rolled = _roll(t, frame, cycle, None)
     if rolled is None:
@@ -62,10 +62,14 @@ def _while(t: Tracer, frame: Frame, cycle: Cycle) -> Any:
 
 
 def _for(t: Tracer, frame: Frame, cycle: Cycle, iterator: Counted) -> Any:
-    first_op, first_step, done, _ = _count_pass(t, frame, is_first=iterator.position == 0)
+    first_op, first_step, done, refusal = _count_pass(t, frame, is_first=iterator.position == 0)
     remaining, spent = iterator.count - iterator.position, t.inputs.op_count - first_op
-    is_long = not is_a(remaining, int) or remaining > (2 if spent > FEW_OPS else SHORT)
-    if is_long or (frame.site(cycle.header) in t.must_roll and remaining > 1):
+    site, is_fixed = frame.site(cycle.header), is_a(remaining, int)
+    is_nest = any(other in cycle.body - {cycle.header} for other in frame.program.flow.loops)
+    if is_fixed and remaining and spent > FEW_OPS and is_nest and not refusal:
+        t.start_again_rolling(site)  # or each level would have two copies of the next
+    is_long = not is_fixed or remaining > (2 if spent > FEW_OPS else SHORT)
+    if is_long or (site in t.must_roll and remaining > 1):
         rolled = _roll(t, frame, cycle, iterator)
         if rolled is not None:
             return rolled.leave()
@@ -89,11 +93,12 @@ def _roll(t: Tracer, frame: Frame, cycle: Cycle, iterator: Counted | None) -> Ro
     progress = frame.progress[cycle.header]
     if progress.refusal:
         return None
+    ops = t.inputs.op_count
     try:
         with t.undone_on_failure():
             roller = Roller(t, cycle, iterator)
             roller.trace()
-            if _is_better_unrolled(t, frame, roller):
+            if _is_better_unrolled(t, frame, roller, t.inputs.op_count - ops):
                 raise Untraceable("loop", "Python may need the numbers that it computes")
             rolled = roller.close()
         # With a stride, the passes that are left over follow one by one.
@@ -102,6 +107,7 @@ def _roll(t: Tracer, frame: Frame, cycle: Cycle, iterator: Counted | None) -> Ro
         rolled, refusal = None, would_raise("a pass raises an exception")
     except Untraceable as problem:
         if problem.kind == "branch-mismatch" and progress.passes <= _PEELS:
+            _log.debug("one pass of a loop is traced by itself: %s", problem.cause)
             return None
         rolled, refusal = None, problem
     if rolled is None:
@@ -111,9 +117,11 @@ def _roll(t: Tracer, frame: Frame, cycle: Cycle, iterator: Counted | None) -> Ro
     return rolled
 
 
-def _is_better_unrolled(t: Tracer, frame: Frame, roller: Roller) -> bool:
+def _is_better_unrolled(t: Tracer, frame: Frame, roller: Roller, pass_ops: int) -> bool:
     """Unrolling keeps Python's numbers constants, which can then index a list or steer a call."""
     count = roller.loop.count
     if t.inputs.loops or not is_a(count, int) or frame.site(frame.pc) in t.must_roll:
         return False
-    return roller.leaves_numbers and count <= (LONG if roller.uses_arrays else MOST_LAPS // 10)
+    if not roller.uses_arrays:
+        return roller.leaves_numbers and count <= MOST_LAPS // 10
+    return roller.leaves_numbers and count <= LONG and count * pass_ops <= _CHEAP_OPS

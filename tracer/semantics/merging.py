@@ -81,7 +81,8 @@ class _Merger:
 
     def _is_older(self, value: Any) -> bool:
         if is_a(value, Array):
-            return id(value) in self.t.outside
+            is_whole = not value._path and value._storage.predates(self.fork.start)
+            return is_whole or any(value is each for each in self.t.frames[-1].locals.values())
         birth = self.t.born.get(id(value))
         return not is_a(value, tuple) and (birth is None or birth.clock <= self.since)
 
