@@ -12,7 +12,7 @@ import numpy as np
 from stillframe.ir.autodiff import Edge, Maybe, Result, Step, Walk, edge_key, edges_leaving, grad_of
 from stillframe.ir.graph import Node, next_serial, parameter
 from stillframe.ir.ops.control import branch
-from stillframe.ir.ops.elementwise import bitwise_and
+from stillframe.ir.ops.elementwise import bitwise_and, bitwise_or
 from stillframe.ir.ops.views import zeros
 from stillframe.runtime.array import Array, TracedStorage
 from stillframe.runtime.modes import Untraceable, open_recording
@@ -45,6 +45,7 @@ class Fork:
         self.before = State({}, {})
         self.after: list[State] = []
         self.checks: list[list[Node]] = []
+        self._found_aliases: dict[TracedStorage, list[tuple[Node, Array]]] = {}
         self.trace = open_recording()
         if self.trace.first_branch is None:
             self.trace.first_branch = step
@@ -125,10 +126,20 @@ class Fork:
     def _check_unshared(self, results: Sequence[Array]) -> None:
         seen: set[TracedStorage] = set()
         for x in results:
-            fresh = {s for s in (x._storage, *x._storage.twins) if not self._predates(s)}
+            fresh = self._fresh_memory(x)
             if not isinstance(x, PlainScalar) and not seen.isdisjoint(fresh):
                 raise mismatch("two results share memory in one arm only")
             seen |= fresh
+
+    def _fresh_memory(self, x: Array) -> set[TracedStorage]:
+        """The storages made in an arm that `x` may show."""
+        found, pending = set(), [x._storage]
+        while pending:
+            storage = pending.pop()
+            if storage not in found and not self._predates(storage):
+                found.add(storage)
+                pending += (other._storage for _, other in storage.same_as)
+        return found
 
     def _aliases(self, x: Array) -> list[tuple[Node, Array]]:
         """The arrays from before the branch that `x` may be, each with its condition."""
@@ -138,11 +149,16 @@ class Fork:
             return [(self.flags[True], x)]
         if x._path and any(map(self._predates, x._storage.twins)):
             raise x._storage.unresolved()
-        return [
-            (Node(bitwise_and, flag._value(), further), older)
-            for flag, other in x._storage.same_as
-            for further, older in self._aliases(other)
-        ]
+        if x._storage not in self._found_aliases:
+            found: dict[int, tuple[Node, Array]] = {}
+            for flag, other in x._storage.same_as:
+                for further, older in self._aliases(other):
+                    condition = Node(bitwise_and, flag._value(), further)
+                    if id(older) in found:
+                        condition = Node(bitwise_or, found[id(older)][0], condition)
+                    found[id(older)] = condition, older
+            self._found_aliases[x._storage] = list(found.values())
+        return self._found_aliases[x._storage]
 
     def _join_tapes(self, tensors: Sequence[Any], edges: list[list[Edge | None]]) -> None:
         changed = [at for at, (a, b) in enumerate(zip(*edges)) if a is not b]

@@ -2,6 +2,7 @@
 
 A pass is traced as if they were all different. That is right unless one is written, which is then
 refused. Where it matters to the caller, the loop also carries a tag for each array's identity.
+Arrays that only swap names are written back to, each from the result that has its tag.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from stillframe.ir.ops.sources import size_value
 from stillframe.ir.types import INDEX, ArrayType
 from stillframe.runtime.array import Array, TracedStorage
 from stillframe.runtime.branching import mismatch
-from stillframe.runtime.plain import PlainScalar
+from stillframe.runtime.plain import PlainArray, PlainScalar
 
 _MOST_FRESH = 1 << 16  # arrays with a tag in one pass
 
@@ -90,14 +91,34 @@ class Sharing:
     def _refuse_writes(self) -> None:
         loop = self.loop
         self.lost: set[TracedStorage] = set()
+        self.rotating: dict[int, list[int]] = {}  # for a slot, those that may hold its first array
         for at in self.finals:
             older = {s for key in self.entering[at] for s in _related(self.older[key])}
             is_written = loop.slots[at].inside._storage.data is not loop.slots[at].placeholder
-            seen = any(s.is_input or s in loop.entered for s in older)
+            ring = self._ring(at) if is_written else []
+            seen = any((s.is_input and not ring) or s in loop.entered for s in older)
             shared = seen or any(a == at for a, _ in self.pairs_entering)
             if (is_written and shared) or not older.isdisjoint(loop.written):
                 raise mismatch("an array is written, and in some passes another name shares it")
-            self.lost |= older if is_written else set()
+            self.lost |= older if is_written and not ring else set()
+            for member in ring:
+                loop.trace.before_write(loop.slots[member].initial)
+                self.rotating[member] = ring
+
+    def _ring(self, start: int) -> list[int]:
+        """The slots that only pass their plain arrays round, as in `old, new = new, old`."""
+        ring = [start]
+        while True:
+            initial = self.loop.slots[ring[-1]].initial
+            source = self.slot_of.get(self.finals[ring[-1]]._storage)
+            is_simple = type(initial) is PlainArray and not (
+                initial._path or initial._storage.twins
+            )
+            if not is_simple or source is None or source in ring[1:]:
+                return []
+            if source == start:
+                return ring
+            ring.append(source)
 
     def _tag(self, x: Array) -> Node:
         storage = x._storage
@@ -116,6 +137,12 @@ class Sharing:
         for storage in self.lost:
             storage.lose()
             storage.branch = step
+        for at, ring in self.rotating.items():
+            initial, value = self.loop.slots[at].initial, results[at]._value()
+            for member in sorted(set(ring) - {at}):
+                is_there = Node(equal, tag_of[member], self._tag(initial))
+                value = Node(where, is_there, results[member]._value(), value)
+            initial._write(PlainArray(value))
         for at, tag in tag_of.items():
             older = (x for key, x in self.older.items() if key in self.origins[at])
             others = [(x, self._tag(x)) for x in older if x._storage not in self.lost]

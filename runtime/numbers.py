@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from stillframe.ir.graph import Node
+from stillframe.ir.ops.elementwise import compose
 from stillframe.ir.ops.sources import size_value
 from stillframe.ir.sizes import Size, Symbolic, always
 from stillframe.ir.types import BOOL, DType
@@ -219,6 +220,10 @@ def to_float(value: Any) -> Number:
     return _weak(_strong(_real(value), float))
 
 
+def to_complex(real: Any, imag: Any) -> Number:
+    return Complex(Node(compose, *(to_float(part)._value() for part in (real, imag))))
+
+
 def to_int(value: Any) -> Any:
     if type(value) is Int:
         return value
@@ -250,7 +255,7 @@ def _test(ufunc: np.ufunc) -> Callable[[Any], Number]:
 
 _MATH = "sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh asin acos atan atan2"
 
-BINARY = "atan2", "hypot", "copysign", "pow"
+BINARY = "atan2", "hypot", "copysign", "pow", "complex"
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **{getattr(math, name): _math(getattr(np, name)) for name in _MATH.split()},
@@ -260,5 +265,6 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     round: _rounding(np.rint),
     int: to_int,
     float: to_float,
+    complex: to_complex,
     bool: to_bool,
 }

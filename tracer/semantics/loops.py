@@ -11,7 +11,15 @@ from stillframe.runtime.modes import Untraceable
 from stillframe.tracer.code.flow import Cycle
 from stillframe.tracer.code.frames import Frame, Progress
 from stillframe.tracer.code.instructions import NULL
-from stillframe.tracer.interpreter import DECLINED, JOINED, LOOP, MOST_LAPS, Tracer, handles
+from stillframe.tracer.interpreter import (
+    DECLINED,
+    JOINED,
+    LOOP,
+    MOST_INSTRUCTIONS,
+    MOST_LAPS,
+    Tracer,
+    handles,
+)
 from stillframe.tracer.kinds import is_a
 from stillframe.tracer.reports import locate
 from stillframe.tracer.semantics.ranges import Counted
@@ -23,7 +31,7 @@ FEW_OPS = 150
 LONG = 64  # passes beyond which Python's own numbers are worth computing in the graph
 MOST_UNROLLED_OPS = 20_000  # of a long loop
 _CHEAP_OPS = 1000  # that compile in a moment
-_PEELS = 2  # passes in which variables may still change their kind
+_PEELS = {"branch-mismatch": 2, "error": 1}  # by failure: passes to trace before it is final
 
 _log = logging.getLogger("stillframe")
 
@@ -82,7 +90,8 @@ def _for(t: Tracer, frame: Frame, cycle: Cycle, iterator: Counted) -> Any:
         frame.complete(iterator.take())
         return JOINED
     total = done + example(remaining)
-    if refusal and total > LONG and spent * total > MOST_UNROLLED_OPS * max(done, 1):
+    share = max(spent / MOST_UNROLLED_OPS, (t.step - first_step) / MOST_INSTRUCTIONS)
+    if refusal and total > LONG and share * total > max(done, 1):
         cause = f"this loop is too long to unroll, and cannot be rolled, as {refusal.cause}"
         raise Untraceable("long-loop", cause, refusal.remedy, first_step)
     return DECLINED
@@ -106,7 +115,8 @@ def _roll(t: Tracer, frame: Frame, cycle: Cycle, iterator: Counted | None) -> Ro
     except Raised:
         rolled, refusal = None, would_raise("a pass raises an exception")
     except Untraceable as problem:
-        if problem.kind == "branch-mismatch" and progress.passes <= _PEELS:
+        # A later pass may find a variable set, or of the kind that it then keeps.
+        if progress.passes <= _PEELS.get(problem.kind, 0):
             _log.debug("one pass of a loop is traced by itself: %s", problem.cause)
             return None
         rolled, refusal = None, problem

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from stillframe.ir.sizes import Size, Symbolic, is_local, smaller
+from stillframe.ir.sizes import Size, Symbolic, is_local, larger, product, smaller
 from stillframe.runtime.array import Array
 from stillframe.runtime.functions.table import as_size
 from stillframe.runtime.plain import PlainScalar
@@ -115,6 +116,39 @@ def _enumerate(t: Tracer, iterable: Any, start: Any = 0) -> Any:
     if items is None or first is None:
         return DECLINED
     return Counted(items.count, lambda at: (lift(t, first + at), items.item(at)))
+
+
+@refines(itertools.product)
+def _product(t: Tracer, first: Any, /, *others: Any) -> Any:
+    parts = [part for each in (first, *others) if (part := _counted(t, each)) and part.range]
+    return _combinations(parts) if len(parts) > len(others) else DECLINED
+
+
+@refines(np.ndindex)
+def _ndindex(t: Tracer, first: Any, /, *others: Any) -> Any:
+    is_shape = not others and type(t.use(first)) is tuple
+    shape = t.collect(first) if is_shape else (first, *others)
+    sizes: list[Any] = [_size(t, each) for each in shape]
+    if any(size is None or is_local(size) or size < 0 for size in sizes):
+        return DECLINED
+    return _combinations([_over_range(t, FreeRange(0, size, 1)) for size in sizes])
+
+
+def _combinations(parts: list[Counted]) -> Any:
+    """The last part varies fastest."""
+    if any(is_local(part.count) for part in parts):
+        return DECLINED
+    counts = [larger(part.count, 0) for part in parts]
+
+    def item(at: Size) -> tuple[Any, ...]:
+        strides = [product(counts[axis + 1 :]) for axis in range(len(parts))]
+        places = [at // stride for stride in strides]
+        outer = [0, *places]
+        return tuple(
+            x.item(place - up * n) for x, place, up, n in zip(parts, places, outer, counts)
+        )
+
+    return Counted(product(counts), item)
 
 
 @refines(zip)

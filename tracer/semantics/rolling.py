@@ -7,12 +7,12 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-from stillframe.ir.sizes import at_least, is_local, larger
+from stillframe.ir.sizes import always, at_least, is_local, larger
 from stillframe.runtime.branching import mismatch
 from stillframe.runtime.forms import Either, Form
 from stillframe.runtime.looping import Pass
 from stillframe.runtime.modes import current_modes
-from stillframe.runtime.numbers import Number, to_bool
+from stillframe.runtime.numbers import BY_KIND, Number, to_bool
 from stillframe.runtime.plain import PlainScalar
 from stillframe.runtime.tensor import Tensor
 from stillframe.tracer.code.flow import Cycle
@@ -42,6 +42,9 @@ class Roller:
             name: self.frame.locals.get(name, MISSING) if name in live[cycle.header] else DEAD
             for name in sorted(live[cycle.header].union(*(live[pc] for pc in cycle.exits)))
         }
+        unset = [name for name, value in self.before.items() if value is MISSING]
+        if unset and iterator is not None and always(iterator.count - iterator.position - 1):
+            self.before |= dict.fromkeys(unset, DEAD)  # the first pass cannot read them
         self.targets: dict[Any, Any] = {}  # the older objects that a pass writes to
         self.forms: dict[Path, Form] = {}  # of what is carried
         self.opened: set[Path] = set()  # the containers of those
@@ -181,9 +184,9 @@ class Roller:
     def leaves_numbers(self) -> bool:
         live = self.frame.program.live
         wanted = set(self.targets).union(*(live[pc] for pc in self.cycle.exits))
-        return any(
-            issubclass(f.kind, Number) and path[0] in wanted for path, f in self.forms.items()
-        )
+        slots = {path[0] for path, form in self.forms.items() if issubclass(form.kind, Number)}
+        slots |= {slot for slot, value in self.after.items() if type(value) in BY_KIND.values()}
+        return not wanted.isdisjoint(slots)
 
     @property
     def uses_arrays(self) -> bool:
@@ -193,7 +196,7 @@ class Roller:
 
     def close(self) -> Rolled:
         t, loop, header = self.t, self.loop, self.cycle.header
-        for slot, value in self.after.items():  # what only the code after a `break` reads
+        for slot, value in self.after.items():  # what only the code after the loop reads
             if self.entry.get(slot, DEAD) is DEAD and value is not DEAD:
                 self._hand_out((slot,), value)
         finals = {slot: self.entry[slot] if x is DEAD else x for slot, x in self.after.items()}
