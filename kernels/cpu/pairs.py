@@ -50,7 +50,12 @@ class Pair:
         is_zero = y.real == 0
         ratio = y.imag / code.where(is_zero, 1, y.real)
         size = y.real + y.imag * ratio
-        scale = 1 / code.where(is_zero, 0, size)
+        # Dividing by zero scales by infinity, and is a fault only for a finite part that is not 0.
+        sizes = [code.intrinsic("fabs", part) for part in (x.real, x.imag)]
+        real, imag = ((each != 0) & (each != np.inf) & (each == each) for each in sizes)
+        is_quiet = is_zero & ~(real | imag)
+        scale = 1 / code.where(is_zero, code.where(is_quiet, code.const(1, size.dtype), 0), size)
+        scale = code.where(is_quiet, np.inf, scale)
         cross = code.where(is_zero, code.const(0, x.dtype), x)
         return Pair((x.real + cross.imag * ratio) * scale, (x.imag - cross.real * ratio) * scale)
 

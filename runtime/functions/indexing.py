@@ -14,7 +14,7 @@ from stillframe.ir.sizes import Symbolic, at_least, wrapped
 from stillframe.ir.types import BOOL, INDEX, broadcast_shapes, same_shape
 from stillframe.runtime.array import Array
 from stillframe.runtime.functions import elementwise, shapes
-from stillframe.runtime.functions.table import as_axis, implements, known_integer
+from stillframe.runtime.functions.table import LARGEST_SIZE, as_axis, implements, known_integer
 from stillframe.runtime.modes import open_recording
 from stillframe.runtime.promotion import as_array, copy_of, fitted, leader
 
@@ -127,6 +127,8 @@ def _locate(x: Any, entries: list[Any]) -> _Place:
 
     def keep(entry: slice = slice(None)) -> None:
         nonlocal axis, rank
+        if type(entry.step) is int and abs(entry.step) > LARGEST_SIZE:  # one element either way
+            entry = slice(entry.start, entry.stop, LARGEST_SIZE * (1 if entry.step > 0 else -1))
         key.append(shapes.span(entry, x.shape[axis]))
         axis, rank = axis + 1, rank + 1
 

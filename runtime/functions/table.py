@@ -1,5 +1,6 @@
 """The table from NumPy's functions to ours, and the argument forms that they share."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,13 +9,17 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from stillframe.ir.graph import Node
-from stillframe.ir.ops.elementwise import cast
-from stillframe.ir.sizes import Shape, Size, Symbolic, at_least, settle
+from stillframe.ir.ops.elementwise import cast, less_equal, multiply
+from stillframe.ir.ops.sources import size_value
+from stillframe.ir.sizes import Shape, Size, Symbolic, always, at_least, is_local, product, settle
 from stillframe.ir.types import INDEX
 from stillframe.runtime.array import Array
 from stillframe.runtime.modes import open_recording
 
 NUMPY: dict[Any, Callable[..., Any]] = {}
+
+# Native code computes sizes in 64 bits. Up to this, their sums and their bytes cannot overflow.
+LARGEST_SIZE = 2**56
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -43,8 +48,9 @@ def known_integer(value: Any) -> Any:
     trace, node = open_recording(), value._value()
     if (node, INDEX) not in trace.known:
         trace.known[node, INDEX] = size = trace.bind(Node(cast, node, dtype=INDEX))
-        if value.dtype == np.uint64:
-            at_least(size, 0)
+        if value.itemsize == INDEX.itemsize:
+            at_least(size, 0 if value.dtype.kind == "u" else -LARGEST_SIZE)
+            at_least(LARGEST_SIZE, size)
     return trace.known[node, INDEX]
 
 
@@ -57,7 +63,19 @@ def as_shape(value: Any) -> Shape:
     shape = as_sizes(value)
     if not all(at_least(size, 0) for size in shape):
         raise ValueError("negative dimensions are not allowed")
+    if is_local(shape) and not always(LARGEST_SIZE - product(shape)):
+        _expect_few_elements(shape)
     return shape
+
+
+def _expect_few_elements(shape: Shape) -> None:
+    """Counted in floats, which cannot wrap round to a number that looks harmless."""
+    limit, *extents = (
+        Node(cast, Node(size_value, size=size), dtype=np.dtype(float))
+        for size in (LARGEST_SIZE, *shape)
+    )
+    count = functools.reduce(lambda a, b: Node(multiply, a, b), extents)
+    open_recording().expect(Node(less_equal, count, limit))
 
 
 def as_axes(axis: Any, rank: int) -> tuple[int, ...]:
