@@ -131,6 +131,34 @@ def accepts_or_rejects(x, w):
 
 
 @case
+def loop_writes_inside_an_arm(x, w):
+    y = x * w
+    if x[0] > 0:
+        for i in range(40):
+            y[i % 3] = y[i % 3 - 1] * w[0] * 0.5 + 1
+    return y
+
+
+@case
+def breaks_while_it_writes_a_local(x, w):
+    rows, total = np.stack([x * w] * 30), x * 1
+    for i, row in enumerate(rows):
+        row *= 0.9
+        total = total + row * i / 30
+        if total.sum() > 4:
+            break
+    return total
+
+
+@case
+def swaps_in_a_nested_arm(x, w):
+    y, z = x * w, x - w
+    if x[0] > -1:
+        y, z = (z, y) if x[1] > x[2] else (y, z)
+    return y * 2 + z
+
+
+@case
 def writes_in_place(x, w):
     y = np.concatenate([x * w] * 10)
     for i in range(1, 30):
@@ -218,6 +246,20 @@ def test_only_the_arm_taken_raises_or_writes(backend):
     with pytest.raises(ValueError, match="negative: -1"):
         pick(x, np.array(-1))
     assert x.tolist() == [3, 0, 7]
+
+
+@pytest.mark.parametrize("limit", [9, 0.5, 0.3, 0.2, 0.1])
+def test_arguments_that_swap_until_they_settle(limit, python_runs):
+    @sf.capture_control_flow
+    def settle(old, now):
+        new = now * 0
+        while now.max() > limit:
+            new[1:] = 0.3 * (now[:-1] + old[1:])
+            old, now, new = now, new, old
+        return now
+
+    assert_parity(settle, lambda: (np.linspace(0, 1, 9), np.linspace(0, 2, 9)))
+    assert not python_runs
 
 
 def differing_types(x):

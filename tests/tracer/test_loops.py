@@ -1,5 +1,6 @@
 """Long loops stay loops, with no marker, and keep Python's meaning."""
 
+import itertools
 import math
 import os
 import signal
@@ -270,6 +271,70 @@ def protected(a, v, k):
             k[i] = i
 
 
+@rolled
+def index_tuples(a, v, k):
+    for i, j in itertools.product(range(1, N), range(N - 1, 3, -2)):
+        a[i, j] += a[i - 1, j] * j / N
+    for i, j, m in np.ndindex((N, 3, 2)):
+        v[i] = v[i] / 2 + j - m
+
+
+@rolled
+def complex_from_parts(a, v, k):
+    for i in range(N):
+        v[i] = abs(complex(i / 3, v[i]) * 1j + 1)
+
+
+@rolled
+def read_only_after_the_first_pass(a, v, k):
+    kept = v.copy()
+    for i in range(N):
+        if i:
+            v[i] += total  # noqa: F821
+        total = kept[i] * 2  # noqa: F841
+
+
+@rolled
+def written_inside_an_arm(a, v, k):
+    for i in range(N):
+        if i % 3:
+            for j in range(i):
+                a[i, j] += v[j]
+
+
+@rolled
+def swaps_until_it_breaks(a, v, k):
+    u = v * 2
+    for i in range(N):
+        u[1:] = v[:-1] * 0.9
+        u, v = v, u
+        if i * i > 900:
+            break
+    return u, v
+
+
+@rolled
+def enormous_step(a, v, k):
+    for i in range(N):
+        v[i] += v[i :: 2**63 - 1].sum() + v[i :: -(2**63)].sum()
+
+
+@rolled
+def grid_of_numpy_sizes(a, v, k):
+    for i in range(N):
+        v[i] += np.mgrid[0 : np.int64(3), 0:2][0].sum()
+
+
+@rolled
+def nest_of_short_loops(a, v, k):
+    for i in range(3):
+        for j in range(3):
+            for m in range(3):
+                for p in range(3):
+                    for q in range(3):
+                        a[i + j, m + p] += v[q] * a[j, p] / 9
+
+
 @unrolled
 def appends(a, v, k):
     rows = []
@@ -374,6 +439,24 @@ def leaves_a_domain(a, v, k):
         return i
 
 
+def spans_more_than_64_bits(a, v, k):
+    bounds = k * 0 + 2**62
+    for i in range(N):
+        for _ in range(-bounds[i], bounds[i], 2**61):
+            v[i] += 1
+
+
+def allocates_2_to_the_64_elements(a, v, k):
+    sides = k * 0 + 2**32
+    try:
+        for i in range(N):
+            square = np.zeros((sides[i], sides[i]))
+            square[k[i], k] = 1
+            v[i] = square[1, 1]
+    except ValueError:
+        return i
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -383,10 +466,21 @@ def leaves_a_domain(a, v, k):
         broadcasts_a_slice_of_one,
         overflows_a_float,
         leaves_a_domain,
+        spans_more_than_64_bits,
+        allocates_2_to_the_64_elements,
     ],
 )
 def test_what_native_code_cannot_do_is_done_by_python(function):
     assert_parity(function, grid)
+
+
+def test_a_grid_takes_numpy_sizes():
+    assert_parity(lambda n: np.mgrid[0:n, 1 : n**2], lambda: (np.int64(3),))
+
+
+@pytest.mark.parametrize("dividend", [0, complex(np.inf, 0), 1, 1j])
+def test_complex_division_by_zero_warns_as_numpy_does(dividend):
+    assert_parity(lambda x, y: x / y, lambda: (np.full(3, dividend, complex), np.zeros(3, complex)))
 
 
 def stencil(u, steps):
