@@ -253,10 +253,11 @@ def test_arguments_that_swap_until_they_settle(limit, python_runs):
     @sf.capture_control_flow
     def settle(old, now):
         new = now * 0
-        while now.max() > limit:
+        while True:
             new[1:] = 0.3 * (now[:-1] + old[1:])
             old, now, new = now, new, old
-        return now
+            if now.max() <= limit:
+                return now
 
     assert_parity(settle, lambda: (np.linspace(0, 1, 9), np.linspace(0, 2, 9)))
     assert not python_runs
