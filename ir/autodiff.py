@@ -26,6 +26,7 @@ class Step:
 
     recompute = False  # the flag of its results
     twice = False  # whether `backward` puts its own work on the tape
+    takes_maybe = False  # whether `backward` follows each `Maybe` by itself
 
     def __init__(self, edges: Sequence[Edge | None]) -> None:
         self.edges = edges  # None for an input that needs no gradient
@@ -127,7 +128,7 @@ class Walk:
     def _through(self, step: Step, grads: dict[int, Any]) -> Sequence[Any]:
         flags = [grad.present for grad in grads.values() if isinstance(grad, Maybe)]
         backward = Walk.opaquely if self.is_taped and not step.twice else type(step).backward
-        if not flags:
+        if not flags or (step.takes_maybe and not self.is_taped):
             return backward(step, grads, self)
         results = backward(step, {at: grad_of(grad) for at, grad in grads.items()}, self)
         if len(flags) < len(grads):

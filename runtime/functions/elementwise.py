@@ -127,6 +127,8 @@ def power(x: Any, y: Any, out: Any = None) -> Any:
     if isinstance(x, Array) and type(y) in (int, float):
         if x.dtype.kind == "f" and y in _POWERS:
             return call(_POWERS[y], x, out=out)
+        if x.dtype.kind == "c" and x._as_array() is x and (type(y), y) in ((int, -1), (float, 0.5)):
+            return call(_POWERS[y], x, out=out)
         if y == 2 and type(y) is int:
             return call(np.square, x, out=out)
         if x.dtype.kind == "f" and y in (3, 4):

@@ -95,3 +95,15 @@ def test_programs(style, sizes, inside, count):
     each()
     assert np.count_nonzero([count_ops(graph, "loop") for graph in whole]) >= count / 2
     assert np.count_nonzero([count_ops(graph, "cond") for graph in whole]) >= count // 5
+
+
+def test_a_leaf_that_only_the_other_arm_reads_has_no_gradient():
+    @sf.capture_control_flow
+    def program(a, u, v, w, k):
+        x, y = u * 1, v * 1
+        for i in range(19):
+            x, y = x * w + a[i], y * w
+        s = x.sum() if w[0] > 1 else y.sum()
+        return y, y, y, s, s, 0
+
+    compare(outcome_on_tensors(program, inside=True), LONG)

@@ -340,3 +340,9 @@ def test_integer_scalars_warn_when_they_wrap(function, dtype):
         for pair in itertools.product(edges, repeat=2):
             expected, actual = (observe(f, [np.array(pair, dtype)]) for f in (function, compiled))
             assert (actual.result, actual.warned) == (expected.result, expected.warned), pair
+
+
+def test_complex_powers_that_are_other_functions():
+    values = [complex(0, np.inf), complex(-np.inf, 1), -1j, 2 + 1j]
+    with np.errstate(all="ignore"):
+        assert_parity(lambda z: (z**-1, z**0.5), lambda: (np.array(values),))
