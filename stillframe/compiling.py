@@ -1,18 +1,16 @@
-"""`to_static` and `explain`."""
+"""`to_static`."""
 
 import functools
 import inspect
+import sys
+import types
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar, overload
 
-from stillframe.ir import printer
-from stillframe.ir.graph import Graph
 from stillframe.nn import Layer
 from stillframe.runtime import backends
 from stillframe.tracer import markers
-from stillframe.tracer.cache import compiled, translation_cache
-from stillframe.tracer.reports import GraphBreak
+from stillframe.tracer.cache import compiled
 from stillframe.tracer.sites import Options
 from stillframe.tracer.specs import Declaration, InputSpec
 
@@ -67,7 +65,57 @@ def to_static(
         options = options._replace(declared=Declaration.of(described, input_spec))
     if isinstance(function, Layer):
         return _compiled_layer(getattr(type(function), "_uncompiled", function), options)
-    return compiled(_uncompiled(function), options)
+    return _compiled_function(function, options)
+
+
+def _compiled_function(function: Any, options: Options) -> Any:
+    wrapper = compiled(_uncompiled(function), options)
+    if inspect.isfunction(function) and _named(function) is not function:
+        return wrapper  # as under a decorator: the name will be the wrapper's, and pickle uses that
+    return _Unnamed(wrapper, function, options)
+
+
+def _named(function: Any) -> Any:
+    """What pickle would find under the function's name."""
+    found = sys.modules.get(function.__module__)
+    for name in function.__qualname__.split("."):
+        found = getattr(found, "__dict__", {}).get(name)
+    return found
+
+
+class _Unnamed(functools.partial[Any]):
+    """A compiled function whose name belongs to the original, so it is pickled as a recipe.
+
+    A real function cannot say how it is pickled. In all else this passes for one.
+    """
+
+    __slots__ = ("_recipe",)
+    _recipe: tuple[Any, Options]
+
+    def __new__(cls, wrapper: Any, function: Any, options: Options) -> "_Unnamed":
+        self = super().__new__(cls, wrapper)
+        self._recipe = function, options
+        functools.update_wrapper(self, wrapper)
+        self.__wrapped__ = wrapper.__wrapped__  # type: ignore[attr-defined]
+        return self
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return types.FunctionType
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.func, name)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if _named(self) is self:  # after `f = to_static(f)`
+            return self.__qualname__
+        return _compiled_function, self._recipe
+
+    def __repr__(self) -> str:
+        return repr(self.func)
 
 
 def _uncompiled(function: Any) -> Any:
@@ -90,29 +138,3 @@ def _compiled_layer(layer: Layer, options: Options) -> Layer:
     twin: Layer = object.__new__(type(kind.__name__, (kind,), members))
     twin.__dict__ = layer.__dict__
     return twin
-
-
-@dataclass(frozen=True, repr=False)
-class Explanation:
-    graphs: list[Graph]
-    graph_breaks: list[GraphBreak]
-
-    def to_dot(self) -> str:
-        """The graphs as Graphviz source."""
-        return printer.to_dot(self.graphs)
-
-    def kernel_sources(self, device: str = "cpu") -> list[str]:
-        """The generated code of each graph: LLVM IR for "cpu"."""
-        return [backends.source(graph, device) for graph in self.graphs]
-
-    def __repr__(self) -> str:
-        graphs, breaks = len(self.graphs), len(self.graph_breaks)
-        summary = f"{graphs} graph{'s' * (graphs != 1)}, {breaks} graph break{'s' * (breaks != 1)}"
-        return "\n\n".join([summary, *map(str, self.graph_breaks), *map(str, self.graphs)])
-
-
-def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
-    """Call `function` once, compiled afresh, and report its graphs and why it broke."""
-    with translation_cache() as cache:
-        to_static(function, backend="array")(*args, **kwargs)
-    return Explanation(cache.graphs, cache.graph_breaks)
