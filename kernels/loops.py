@@ -22,6 +22,7 @@ class Buffer:
     size: Size
     home: Buffer | None = None
     roams: bool = False  # a loop exchanges its memory with another's, so it can have no home
+    origin: tuple[str, int, str] | None = None  # the user's line that computes it
 
     @property
     def memory(self) -> Buffer:
@@ -110,6 +111,7 @@ class Apply:
     args: tuple[Expr, ...]
     attrs: tuple[tuple[str, Any], ...]
     dtype: DType
+    origin: tuple[str, int, str] | None = field(default=None, compare=False)
 
 
 Expr: TypeAlias = Place | Literal | Position | Apply

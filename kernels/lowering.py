@@ -93,6 +93,9 @@ class Lowering:
                     self.region(node)
             for target in self.copies.get(node, ()):
                 self.steps.append(replace(self.filling(target, node), partial=True))
+        for node, held in self.regions.items():
+            if node.inputs and not isinstance(node.op, View):
+                held.buffer.origin = held.buffer.origin or node.origin
         unclaimed = own | {buffer for step in self.steps for buffer in step.writes()}
         values = []
         for node in wanted:
@@ -211,7 +214,7 @@ class Lowering:
             return self.picked(self.regions[node.inputs[0]], node.inputs[1:], index, origin)
         assert isinstance(op, Elementwise)
         args = tuple(self.element(operand, index, origin) for operand in node.inputs)
-        return Apply(op, args, tuple(node.attrs.items()), node.dtype)
+        return Apply(op, args, tuple(node.attrs.items()), node.dtype, node.origin)
 
     def picked(
         self, region: Region, indices: Sequence[Node], index: Sequence[Affine], origin: Affine
@@ -256,6 +259,7 @@ class Lowering:
     def store(self, node: Node) -> Region:
         """Compute `node` into a new row-major buffer."""
         target = Region.fresh(node.type)
+        target.buffer.origin = node.origin
         self.steps.append(self.filling(target, node))
         return target
 

@@ -1,6 +1,8 @@
 """Choosing the back end that runs a graph."""
 
 import functools
+import os
+import threading
 from typing import Any
 
 from stillframe.ir.graph import Graph
@@ -15,6 +17,15 @@ from stillframe.runtime import devices
 
 BACKENDS = ("native", "array")
 
+# Held while anything is compiled. A fork waits for it, or the child could never compile.
+compiling = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=compiling.acquire,
+        after_in_parent=compiling.release,
+        after_in_child=compiling.release,
+    )
+
 
 def prepare(graph: Graph) -> Graph:
     graph = simplify(graph)
@@ -26,7 +37,8 @@ def build(graph: Graph, backend: str, device: str) -> Executable:
     if backend == "native" and device == devices.CPU:
         from stillframe.kernels.cpu.backend import compile_graph  # LLVM takes a while to load
 
-        return compile_graph(graph)
+        with compiling:
+            return compile_graph(graph)
     xp = devices.namespace(device)
     if device == devices.CPU:
         return ArrayProgram(graph, xp)

@@ -41,9 +41,11 @@ from numpy import (  # noqa: I001
 
 from stillframe import nn, optim, testing
 from stillframe.autograd import custom_vjp, grad, no_grad, recompute, value_and_grad
-from stillframe.compiling import explain, to_static
+from stillframe.compiling import to_static
+from stillframe.explaining import explain
 from stillframe.files import load, save
 from stillframe.onnx_export import export_onnx
+from stillframe.programs import load_program, save_program
 from stillframe.random import get_rng_state, rand, randn, seed, set_rng_state
 from stillframe.runtime.factories import (
     arange,

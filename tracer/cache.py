@@ -47,7 +47,13 @@ def describe(function: Any) -> tuple[Location, str]:
     return (filename, line, name, None), package
 
 
+class _Unread(list[Any]):
+    def append(self, record: Any) -> None:
+        """Nobody can look at the process's own cache, whose records would pile up for ever."""
+
+
 _cache = TranslationCache()
+_cache.graphs = _cache.graph_breaks = _cache.retranslations = _Unread()
 _enabled = os.environ.get("STILLFRAME_DISABLE", "") in ("", "0")
 _active: TranslationCache | None = _cache if _enabled else None  # all that a call has to look at
 

@@ -10,6 +10,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
+from stillframe.ir.ops.collective import collective
 
 import numpy as np
 
@@ -111,6 +112,8 @@ def _export(
 
 class _SizeTracer(Tracer):
     """Where Python needs the truth of a test on free sizes, a check does the job of a guard."""
+        if any(node.op is collective for node in t.inputs.checks):
+            raise Untraceable("collective", "the function exchanges arrays with other ranks")
 
     free: tuple[Symbol, ...] = ()
 

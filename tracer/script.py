@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from stillframe.ir.printer import printable
+
 IMMUTABLE_TYPE, HEAP_TYPE = 1 << 8, 1 << 9  # of `type.__flags__`
 
 
@@ -76,7 +78,7 @@ class Script:
             ]
         )
         self.namespace["__name__"] = __name__
-        exec(compile(self.source, f"<stillframe: {name}>", "exec"), self.namespace)
+        exec(compile(self.source, f"<stillframe: {printable(name)}>", "exec"), self.namespace)
         translation: Callable[..., Any] = self.namespace.pop("translation")
         return translation
 

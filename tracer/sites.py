@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import itertools
 import logging
-import threading
 import traceback
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from stillframe.ir.graph import Graph
-from stillframe.runtime import devices
+from stillframe.runtime import backends, devices
 from stillframe.runtime.array import Array
 from stillframe.tracer.code.frames import Position, handled_error
 from stillframe.tracer.code.resume import Finisher, caller, while_handling
@@ -35,7 +34,6 @@ MOST_TRANSLATIONS = 32  # at one site
 _CHEAP = 12  # lines of guards
 
 _log = logging.getLogger("stillframe")
-_translating = threading.RLock()
 
 
 class Options(NamedTuple):
@@ -137,7 +135,7 @@ class Site:
 
     def _miss(self, *values: Any) -> Any:
         if not self._is_full and not self.owner.pacing.is_slow(self.positions):
-            with _translating:
+            with backends.compiling:
                 run = self._find_or_translate(values)
             if run is not None:
                 return run(*values)
@@ -159,8 +157,9 @@ class Site:
         if translation.graph is not None:
             records.graphs.append(translation.graph)
         if failures and not str(failures[-1]).startswith(_OTHER_ARM):
-            records.retranslations.append(Retranslation(*self.where, str(failures[-1])))
-            _log.info("%s", records.retranslations[-1])
+            record = Retranslation(*self.where, str(failures[-1]))
+            records.retranslations.append(record)
+            _log.info("%s", record)
         body = translation.body or [
             f"return {script.constant(self.in_python)}({', '.join(script.parameters)})"
         ]

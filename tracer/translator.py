@@ -14,8 +14,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from stillframe.ir.graph import Graph
+from stillframe.ir.ops.collective import communicates
 from stillframe.kernels.executable import GraphFailed
-from stillframe.runtime import backends, devices, errstate
+from stillframe.runtime import backends, collective, devices, errstate
 from stillframe.runtime.array import Array
 from stillframe.runtime.modes import MODES, Untraceable, current_modes, recording
 from stillframe.tracer import semantics
@@ -208,6 +209,10 @@ class Translator:
         script, constant, inputs = self.script, self.script.constant, self.t.inputs
         run = backends.build(graph, self.backend, inputs.device or devices.CPU)
         in_python = f"return {constant(self.start.in_python)}({', '.join(script.parameters)})"
+        again = in_python
+        if communicates(graph):
+            run, values = collective.journaled(run), ", ".join(script.parameters)
+            again = f"return {constant(_replay)}({constant(self.start.in_python)}, {values})"
         usual = f"{constant(errstate.current)}() is {constant(errstate.DEFAULT)}"
         lines = [f"if not ({usual} or {constant(errstate.is_lenient)}()): {in_python}"]
         written = [each.data for each in outputs.written]
@@ -232,9 +237,19 @@ class Translator:
             f"  outputs = {constant(run)}({', '.join(arguments)})",
             f"except {constant(GraphFailed)}:",
             "  outputs = None",
-            f"if outputs is None: {in_python}",
+            f"if outputs is None: {again}",
             f"{names} = outputs",
         ]
+
+
+def _replay(in_python: Callable[..., Any], *values: Any) -> Any:
+    """Go on until past the exchanges that a failed graph has made, which may be in outer frames."""
+    with collective.replaying() as is_behind:
+        result = in_python(*values)
+        while type(result) is Jump and is_behind():
+            site, values = result
+            result = site.run(*values)
+    return result
 
 
 def _in_python(cause: GraphBreak) -> GraphBreak:

@@ -1,5 +1,8 @@
 """The "native" back end: a graph becomes a builtin function."""
 
+from collections.abc import Callable
+from contextvars import ContextVar
+
 from stillframe.ir.graph import Graph, Node
 from stillframe.ir.op import Elementwise, Reduction
 from stillframe.ir.ops.elementwise import cast
@@ -16,11 +19,14 @@ from stillframe.kernels.scheduling import schedule
 _FEW_PRODUCTS = 20_000
 _FEW = 128  # elements, on which the C library beats a call into NumPy's vector loops
 
+# Profiling sets a kind that times itself.
+make_entry: ContextVar[Callable[..., Entry]] = ContextVar("make_entry", default=Entry)
+
 
 def render(graph: Graph, processor: target.Target) -> tuple[str, list[object]]:
     """The LLVM IR of a graph, and the Python objects that it uses."""
     module = Module(processor)
-    entry = Entry(module, schedule(graph, _renders), bool(graph.writes))
+    entry = make_entry.get()(module, schedule(graph, _renders), bool(graph.writes))
     module.define(entry, "entry")
     return str(module), entry.objects
 

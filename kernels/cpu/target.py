@@ -4,7 +4,8 @@ import functools
 import itertools
 import platform
 import sys
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -72,19 +73,34 @@ def host() -> Target:
     return Target(llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
 
 
-@functools.cache
-def _linker() -> Any:
+@functools.lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
+    """A linker keeps some 10 KB of each library that it has unloaded, so they are replaced."""
     return llvm.create_lljit_compiler(host().machine())
 
 
 _library_numbers = itertools.count()
+_LIBRARIES_PER_LINKER = 64
 
 
-def link(code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> Any:
+class _Library(dict[str, int]):
+    pass
+
+
+def _unload(tracker: Any, linker: Any) -> None:
+    tracker.close()  # before its linker goes, an order that the collector would not keep
+
+
+def link(code: bytes, exports: Collection[str], imports: Mapping[str, int]) -> Any:
     """Load machine code. The result maps names to addresses, and dropping it frees the code."""
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for name, address in imports.items():
         builder.import_symbol(name, address)
     for name in exports:
         builder.export_symbol(name)
-    return builder.link(_linker(), f"stillframe{next(_library_numbers)}")
+    number = next(_library_numbers)
+    linker = _linker(number // _LIBRARIES_PER_LINKER)
+    tracker = builder.link(linker, f"stillframe{number}")
+    library = _Library({name: tracker[name] for name in exports})
+    weakref.finalize(library, _unload, tracker, linker).atexit = False
+    return library

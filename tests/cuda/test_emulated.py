@@ -7,8 +7,9 @@ import stillframe as sf
 from stillframe.ir.op import OPS
 from tests.conformance.compare import same
 from tests.tracer import test_captured_flow, test_loops
-from tools.bench import mlp
+from tools.bench import groups
 from tools.bench.programs import PROGRAMS
+from tools.bench.row import OUR_EAGER, OURS, Settings
 
 
 def check(function, make_arguments, calls=1):
@@ -120,17 +121,29 @@ def test_a_bad_index_touches_nothing(gpu, replays, monkeypatch):
 
 
 def test_a_replayed_training_step_is_one_launch(gpu, monkeypatch):
-    problem = mlp.Problem((20, 30, 5), 16)
-    sf.enable_to_static(False)
-    try:
-        eager = mlp._ours(problem, True)
-        expected = [eager().item() for _ in range(6)]
-    finally:
-        sf.enable_to_static(True)
+    row = groups.models.mlp(Settings(), "mlp", (20, 30), batch=16)
+    eager = row.setups[OUR_EAGER]()
+    expected = [eager().item() for _ in range(6)]
     monkeypatch.setenv("STILLFRAME_CUDA_GRAPHS", "1")
-    step = mlp._ours(problem, True)
+    step = row.setups[OURS]()
     losses = [step()]
     before = gpu.launch_count
     losses += [step() for _ in range(5)]
     assert gpu.launch_count - before == 5
     np.testing.assert_allclose([loss.item() for loss in losses], expected, rtol=1e-5)
+
+
+MODELS = {
+    f"{group.name}/{row.name}": row
+    for group in groups.GROUPS
+    if group.name in ("overhead", "memory", "compute")
+    for row in group.rows(Settings(work=0.01))
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_benchmark_models(gpu, name, python_runs):
+    eager, compiled = (MODELS[name].setups[form]() for form in (OUR_EAGER, OURS))
+    for _ in range(2):
+        np.testing.assert_allclose(compiled().numpy(), eager().numpy(), rtol=1e-4, atol=1e-4)
+    assert not python_runs
