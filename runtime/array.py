@@ -80,6 +80,7 @@ class TracedStorage(Storage):
 
 class Array:
     _default_float: ClassVar[DType]
+    _elements_are_views = False
     _path: Path = ()
     _root: Node | None = None  # in a trace, the node that `_data` is a view of
     _seen = 0  # the storage version that the tape edge was derived from

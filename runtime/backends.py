@@ -3,14 +3,15 @@
 import functools
 import os
 import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from stillframe.ir.graph import Graph
 from stillframe.ir.passes import simplify
 from stillframe.ir.verifier import verify
 from stillframe.kernels.array_backend import ArrayProgram
+from stillframe.kernels.cuda import device as cuda
 from stillframe.kernels.cuda.backend import CudaProgram
-from stillframe.kernels.cuda.device import Device
 from stillframe.kernels.cuda.plan import Plan
 from stillframe.kernels.executable import Executable
 from stillframe.runtime import devices
@@ -44,7 +45,7 @@ def build(graph: Graph, backend: str, device: str) -> Executable:
         return ArrayProgram(graph, xp)
     program: Executable
     if backend == "native":
-        program = devices.run_on(device, lambda xp: CudaProgram(graph, Device()))
+        program = devices.run_on(device, lambda xp: CudaProgram(graph, cuda.Device()))
     else:
         program = ArrayProgram(graph, xp)
 
@@ -62,3 +63,10 @@ def source(graph: Graph, device: str) -> str:
     from stillframe.kernels.cpu import backend, target
 
     return backend.render(graph, target.host())[0]
+
+
+def matcher(arrays: Sequence[tuple[Any, Sequence[int], bool]]) -> Callable[..., bool]:
+    """A fast test of arrays on the CPU, given each one's dtype, shape and whether it is written."""
+    from stillframe.kernels.cpu import guards
+
+    return guards.matcher(arrays)

@@ -1,5 +1,6 @@
 """Devices: "cpu" is NumPy's memory, and "cuda:N" is CuPy's."""
 
+import functools
 import importlib
 import re
 import sys
@@ -30,13 +31,55 @@ def namespace(device: str) -> Any:
         ) from error
 
 
-def is_array(value: object) -> bool:
+def is_cupy_array(value: object) -> bool:
     cupy = sys.modules.get("cupy")
-    return isinstance(value, np.ndarray) or (cupy is not None and isinstance(value, cupy.ndarray))
+    return cupy is not None and issubclass(type(value), cupy.ndarray)
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) or is_cupy_array(value)
 
 
 def device_of(array: Any) -> str:
-    return CPU if isinstance(array, np.ndarray) else f"cuda:{array.device.id}"
+    return (
+        CPU if type(array) is np.ndarray or not is_cupy_array(array) else f"cuda:{array.device.id}"
+    )
+
+
+def current() -> str:
+    return f"cuda:{namespace('cuda').cuda.runtime.getDevice()}"
+
+
+def array_module(*arrays: Any) -> Any:
+    return namespace("cuda") if any(map(is_cupy_array, arrays)) else np
+
+
+def numpy_twin(function: Any) -> Any:
+    """NumPy's function of the same name, if this is one of CuPy's."""
+    cupy = sys.modules.get("cupy")
+    return None if cupy is None else _twins(cupy).get(id(function))
+
+
+@functools.lru_cache(1)
+def _twins(cupy: Any) -> dict[int, Any]:
+    twins: dict[int, Any] = {id(cupy.get_array_module): array_module}
+    for theirs, ours in ((cupy, np), (cupy.linalg, np.linalg), (cupy.fft, np.fft)):
+        for name, value in vars(theirs).items():
+            if callable(value) and vars(ours).get(name, value) is not value:
+                twins[id(value)] = vars(ours)[name]
+    return twins
+
+
+@functools.cache
+def _number_of(cupy: Any, device: str) -> int:
+    number = int(device.removeprefix("cuda:"))
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        raise RuntimeError(f"{device} needs an NVIDIA GPU and its driver: {error}") from error
+    if number >= count:
+        raise RuntimeError(f"there is no {device}: this machine has {count} GPUs")
+    return number
 
 
 def run_on(device: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -44,7 +87,7 @@ def run_on(device: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if device == CPU:
         return function(np, *args, **kwargs)
     cupy = namespace(device)
-    with cupy.cuda.Device(int(device.removeprefix("cuda:"))):
+    with cupy.cuda.Device(_number_of(cupy, device)):
         return function(cupy, *args, **kwargs)
 
 

@@ -16,6 +16,8 @@ from stillframe.runtime.modes import Untraceable, recording
 from stillframe.runtime.promotion import as_array, copy_of
 from stillframe.runtime.tensor import Tensor
 
+_CUDA = 2  # among the kinds of device that DLPack has
+
 
 def _make(device: str | None, requires_grad: bool, build: Callable[[Tensor], Tensor]) -> Tensor:
     """Call `build` with a Tensor on `device`, for it to make another like."""
@@ -48,8 +50,16 @@ def from_numpy(array: NDArray[Any]) -> Tensor:
         raise Untraceable("shared-memory", "from_numpy() shares real memory", "use to_tensor()")
     if not devices.is_array(array):
         raise TypeError(f"from_numpy() takes an array, not {type(array).__name__}")
-    view = np.asarray(array).view() if isinstance(array, np.ndarray) else array.view()
+    view = (np.asarray(array) if devices.device_of(array) == devices.CPU else array).view()
     return _make(devices.device_of(view), False, lambda like: as_array(view, like))
+
+
+def from_dlpack(source: Any) -> Tensor:
+    """A Tensor that shares the memory of another library's array, on the CPU or a GPU."""
+    kind, number = source.__dlpack_device__()
+    return from_numpy(
+        devices.namespace(f"cuda:{number}" if kind == _CUDA else devices.CPU).from_dlpack(source)
+    )
 
 
 def full(

@@ -104,7 +104,7 @@ def from_size(size: Size) -> Int:
 
 def _strong(value: Any, dtype: Any) -> Any:
     """As a NumPy scalar."""
-    return as_array(value, leader(), dtype)._as_result()
+    return PlainScalar(as_array(value, leader(), dtype)._value())
 
 
 def _weak(scalar: Any) -> Number:
@@ -209,7 +209,7 @@ def _real(value: Any) -> Any:
     scalar = as_array(value, leader(value))
     if scalar.ndim or scalar.dtype.kind == "c":
         raise TypeError("a real number is required")
-    return leader()._new(scalar._value())._as_result()
+    return PlainScalar(scalar._value())
 
 
 def to_bool(value: Any) -> Number:

@@ -163,6 +163,22 @@ class PlainScalar(PlainArray):
     T = property(copy)
 
 
+class DeviceArray(PlainArray):
+    """A CuPy array. It has NumPy's methods, but no scalars: one element is a view like any other."""
+
+    _elements_are_views = True
+
+    def _new(self, data: Any) -> Any:
+        return DeviceArray(data)
+
+    def _as_result(self) -> Any:
+        return self
+
+    @property
+    def device(self) -> Any:
+        return self._real("its device")
+
+
 def _memory_order(arrays: Sequence[Array]) -> tuple[int, ...] | None:
     """The axis order, outermost first, that NumPy gives a result; None for row-major."""
     if all(x.ndim < 2 or not (x._path or x._storage.strides) for x in arrays):

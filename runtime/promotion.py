@@ -59,7 +59,7 @@ def leader(*values: object) -> Array:
     for array in arrays_in(values):
         if hasattr(array, "_leaf"):
             return array
-        found = array
+        found = found if found is not None and found._elements_are_views else array
     return open_recording().blank() if found is None else found
 
 

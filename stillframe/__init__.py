@@ -39,7 +39,7 @@ from numpy import (  # noqa: I001
     dot, einsum, linalg, matmul, outer, tensordot, trace, vecdot,
 )  # fmt: skip
 
-from stillframe import nn, optim, testing
+from stillframe import distributed, nn, optim, testing
 from stillframe.autograd import custom_vjp, grad, no_grad, recompute, value_and_grad
 from stillframe.compiling import to_static
 from stillframe.explaining import explain
@@ -51,6 +51,7 @@ from stillframe.runtime.factories import (
     arange,
     empty,
     eye,
+    from_dlpack,
     from_numpy,
     full,
     linspace,
@@ -70,5 +71,5 @@ __all__ = [
     name
     for name, value in globals().items()
     if not name.startswith("_")
-    and (type(value) is not type(nn) or value in (linalg, nn, optim, testing))
+    and (type(value) is not type(nn) or value in (distributed, linalg, nn, optim, testing))
 ]

@@ -10,11 +10,11 @@ import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
-from stillframe.ir.ops.collective import collective
 
 import numpy as np
 
 from stillframe.ir.graph import Graph, Node, parameter, reachable
+from stillframe.ir.ops.collective import collective
 from stillframe.ir.ops.control import bind, require
 from stillframe.ir.ops.sources import size_value
 from stillframe.ir.sizes import Size, Symbol, Symbolic, leaves_in, local, substitute, symbols_in
@@ -112,8 +112,6 @@ def _export(
 
 class _SizeTracer(Tracer):
     """Where Python needs the truth of a test on free sizes, a check does the job of a guard."""
-        if any(node.op is collective for node in t.inputs.checks):
-            raise Untraceable("collective", "the function exchanges arrays with other ranks")
 
     free: tuple[Symbol, ...] = ()
 
@@ -161,6 +159,8 @@ class _Exporter:
         result = _map(
             self._output, plain(t, returned, lambda x: x if isinstance(x, Array) else t.pin(x))
         )
+        if any(node.op is collective for node in t.inputs.checks):
+            raise Untraceable("collective", "the function exchanges arrays with other ranks")
         if t.effects or t.inputs.changed:
             raise Untraceable("side-effect", "the function changes a Python object or a gradient")
         self._check_examples()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +13,11 @@ from stillframe.ir.graph import Node, parameter
 from stillframe.ir.ops.sources import constant, literal
 from stillframe.ir.sizes import Shape, Size, Symbol, Symbolic
 from stillframe.ir.types import ArrayType
-from stillframe.runtime import devices
+from stillframe.runtime import backends, devices
 from stillframe.runtime.array import Array
 from stillframe.runtime.compiled_step import BeforeTrace
 from stillframe.runtime.modes import Recording, Untraceable
-from stillframe.runtime.plain import PlainArray, PlainScalar
+from stillframe.runtime.plain import DeviceArray, PlainArray, PlainScalar
 from stillframe.runtime.promotion import FreeFloat
 from stillframe.runtime.tensor import UNREAD, Tensor
 from stillframe.tracer.kinds import is_a
@@ -39,19 +40,21 @@ class Inputs(Recording):
         self.arrays: dict[Any, Input] = {}  # by storage
         self.numbers: dict[str, Node] = {}  # by the expression that makes a 0-d array of one
         self.changed: dict[int, Tensor] = {}  # the input Tensors whose attributes were set
+        self.plain_guards: dict[str, list[str]] = {}  # that `backends.matcher` can do, by array
         self._extents: dict[int, Symbolic] = {}  # by example: equal sizes are taken to stay equal
 
     def array(self, ref: Ref) -> Array | None:
         real, kind = ref.value, type(ref.value)
         is_tensor = issubclass(kind, Tensor) and kind.__module__.startswith("stillframe.")
-        if not is_tensor and (kind is not np.ndarray or not _is_traceable(real)):
+        is_cupy = kind is getattr(sys.modules.get("cupy"), "ndarray", None)
+        if not is_tensor and not ((kind is np.ndarray or is_cupy) and _is_traceable(real)):
             if kind is np.ndarray:
                 check = f"not {self.script.constant(_is_traceable)}({ref.expr})"
                 self.script.require(check, f"{ref.label} has a layout or dtype that is not traced")
             return None
         data = self.script.read(f"{ref.expr}._data", ref.label) if is_tensor else ref.expr
-        node = self._parameter(real._data if is_tensor else real, data, ref, is_tensor)
-        array: Any = object.__new__(kind if is_tensor else PlainArray)
+        node = self._parameter(real._data if is_tensor else real, data, ref, is_tensor or is_cupy)
+        array: Any = object.__new__(kind if is_tensor else DeviceArray if is_cupy else PlainArray)
         Array.__init__(array, node)
         array._storage.is_input, array._storage.strides = True, node.attrs["strides"]
         self.arrays[array._storage] = Input(array, node, ref, data)
@@ -82,6 +85,12 @@ class Inputs(Recording):
             strides = self._sizes(
                 real.strides, f"{data}.strides", f"{label}.strides", real.itemsize
             )
+        if strides is None and device == devices.CPU:
+            self.plain_guards[data] = [same_dtype, f"{data}.flags.c_contiguous"]
+            if any_device:
+                self.plain_guards[data].append(on_cpu)
+            if all(type(size) is int for size in shape):
+                self.plain_guards[data].append(_equality(f"{data}.shape", shape, 1))
         return Node(parameter, type=ArrayType(real.dtype, shape), strides=strides)
 
     def _sizes(
@@ -106,10 +115,8 @@ class Inputs(Recording):
                 sizes.append(self._extents[size])
             else:
                 sizes.append(size)
-        expected = tuple_of([str(size * unit) for size in sizes])
-        script.require(
-            f"{expression} == {expected}", f"{label} == {tuple(s * unit for s in sizes)}"
-        )
+        meaning = f"{label} == {tuple(size * unit for size in sizes)}"
+        script.require(_equality(expression, sizes, unit), meaning)
         return tuple(sizes)
 
     def _mirror_tape(self, tensor: Tensor, ref: Ref) -> None:
@@ -121,7 +128,8 @@ class Inputs(Recording):
             tensor._edge = Result(BeforeTrace(tensor), 0)
             condition = f"{expr}.requires_grad and not {expr}._leaf"
         else:
-            condition = f"not {expr}.requires_grad"
+            quick = f"{expr}._edge is None and {expr}._base is None and not {expr}._leaf"
+            condition = f"{quick} or not {expr}.requires_grad"
         kind = (
             "is a leaf"
             if real._leaf
@@ -130,6 +138,20 @@ class Inputs(Recording):
             else "has no gradient"
         )
         self.script.require(condition, f"{ref.label} {kind}")
+
+    def shortcut(self, written: Collection[str]) -> tuple[str, list[str]] | None:
+        """One native test of all the arrays, and the guards that it makes needless if it passes."""
+        arrays = list(self.arrays.values())
+        if not all(each.data in self.plain_guards for each in arrays):
+            return None
+        expected = [
+            (node.dtype, [n if type(n) is int else -1 for n in node.shape], data in written)
+            for _, node, _, data in arrays
+        ]
+        test = self.script.constant(backends.matcher(expected))
+        guards = [guard for each in arrays for guard in self.plain_guards[each.data]]
+        guards += [f"{data}.flags.writeable" for data in written]
+        return f"{test}({', '.join(each.data for each in arrays)})", guards
 
     # Free numbers
 
@@ -180,9 +202,13 @@ class Inputs(Recording):
         if node.attrs["strides"] is not None:
             check += f" and {self.script.constant(_has_distinct_elements)}({data})"
         fine = getattr(real.flags, "writeable", True) and _has_distinct_elements(real)
-        if is_tensor and not array._leaf:
-            check += f" and not {ref.expr}._untracked_view"
-            fine = fine and not ref.value._untracked_view
+        if is_tensor and not array._leaf and fine:
+            fine = not ref.value._untracked_view
+            self.script.require(
+                f"{ref.expr}._untracked_view is {not fine}", f"{ref.label} is as tracked"
+            )
+            if not fine:
+                raise Untraceable("error", f"{ref.label} is a view made under no_grad()")
         self.script.require(
             check if fine else f"not ({check})", f"{ref.label} is{'' if fine else ' not'} writeable"
         )
@@ -216,8 +242,12 @@ class Inputs(Recording):
             tensor._recompute = flag
 
     def blank(self) -> Any:
-        self.use_device(devices.CPU)
-        return PlainArray(Node(constant, **literal(np.zeros((), bool))))
+        kind = PlainArray if self.device in (None, devices.CPU) else DeviceArray
+        return kind(Node(constant, **literal(np.zeros((), bool))))
+
+
+def _equality(expression: str, sizes: Sequence[Size], unit: int) -> str:
+    return f"{expression} == {tuple_of([str(size * unit) for size in sizes])}"
 
 
 def _is_traceable(array: Any) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from stillframe.runtime import devices
 from stillframe.runtime.array import Array
 from stillframe.runtime.modes import MODES, Untraceable, current_modes
 from stillframe.runtime.numbers import is_python
@@ -38,6 +39,7 @@ DEEPEST_CALL = 200
 JOINED: Any = object()  # what `run` returns for an arm of a branch that has reached its end
 BRANCH: Any = object()  # called with an array, to trace both ways of a jump on it
 LOOP: Any = object()  # called at the top of each pass of a loop
+CUPY: Any = object()  # called for a function of CuPy's, with NumPy's of the same name
 DECLINED: Any = object()  # what a handler returns to leave a call to the next one
 
 # How to call things: by the identity of the callable, and failing that by its type.
@@ -162,6 +164,8 @@ class Tracer(World):
             if result is not DECLINED:
                 return result
         if id(function) not in _BY_IDENTITY:
+            if (twin := devices.numpy_twin(function)) is not None:
+                return self.invoke(CUPY, (function, twin, args, kwargs), {})
             kind = next(base for base in type(function).__mro__ if base in _BY_TYPE)
             return _BY_TYPE[kind](self, function, args, kwargs)
         try:

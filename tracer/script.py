@@ -25,6 +25,8 @@ class Script:
         self.lines: dict[str, Line] = {}
         self.assumptions: dict[str, None] = {}  # about sizes
         self.namespace: dict[str, Any] = {}
+        # A variable, a test that it is set to last, and the lines that run only if that fails.
+        self.shortcut: tuple[str, str, set[str]] | None = None
         self._constants: dict[int, str] = {}
         self._variables: dict[str, str] = {}
 
@@ -64,7 +66,12 @@ class Script:
         for assumption in list(self.assumptions):
             self.require(assumption, f"the sizes satisfy {assumption}")
         parameters = ", ".join(self.parameters)
-        guards = [f"if not ({t}): break" if test else t for t, test, _ in self.lines.values()]
+        lines = {k: f"if not ({t}): break" if test else t for k, (t, test, _) in self.lines.items()}
+        variable, test, spared = self.shortcut or ("", "", set())
+        guards = [line for key, line in lines.items() if key not in spared]
+        if spared:
+            guards += [f"{variable} = {test}", f"if not {variable}:"]
+            guards += [f"  {line}" for key, line in lines.items() if key in spared]
         self.source = "\n".join(
             [
                 f"def translation({parameters}):",

@@ -76,6 +76,7 @@ class Translator:
         cause: GraphBreak | None = None
         first_stop, must_roll = stop, set[Any]()
         while True:
+            self.script.shortcut = None
             self.t = t = Tracer(self.script, self.start.history, stop, self.home, must_roll)
             try:
                 return contextvars.copy_context().run(self._attempt, t, cause)
@@ -217,6 +218,7 @@ class Translator:
         lines = [f"if not ({usual} or {constant(errstate.is_lenient)}()): {in_python}"]
         written = [each.data for each in outputs.written]
         others = [each.data for each in inputs.arrays.values() if each.data not in set(written)]
+        apart, spared = "matches", []
         if written and len(inputs.arrays) > 1:
             apart = script.read(
                 f"{constant(disjoint)}({tuple_of(written)}, {tuple_of(others)})", ""
@@ -224,6 +226,13 @@ class Translator:
             different = all_different([each.ref.expr for each in inputs.arrays.values()])
             script.require(f"{apart} or {different}", "the arrays in use are different ones")
             lines.append(f"if not {apart}: {in_python}")
+            spared = [apart, f"{apart} or {different}"]
+        if (
+            self.backend == "native"
+            and inputs.arrays
+            and (shortcut := inputs.shortcut(set(written)))
+        ):
+            script.shortcut = apart, shortcut[0], {*shortcut[1], *spared}
         for symbol in graph.symbols:
             if not symbol.name.startswith("s"):
                 limit = np.iinfo(np.int64).max

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,21 +14,20 @@ from stillframe.kernels.cpu.support import as_builtin, data_of
 # Where an ndarray keeps these, in bytes after the object header. NumPy's ABI fixes them.
 _RANK, _SHAPE, _DTYPE, _FLAGS = 8, 16, 40, 48
 _ROW_MAJOR, _WRITEABLE = 0x1, 0x400
-_FIELDS = "dtype flags rank shape bytes last".split()  # `last` is the address that last passed
+_FIELDS = (
+    "dtype flags rank shape itemsize bytes last".split()
+)  # `last` is the address that last passed
 
 
-class Expected(NamedTuple):
-    dtype: DType
-    shape: tuple[int, ...]
-    is_written: bool
+def matcher(arrays: Sequence[tuple[DType, Sequence[int], bool]]) -> Callable[..., bool]:
+    """True only if its arguments are such arrays, row-major, and none overlaps a written one.
 
-
-def matcher(arrays: Sequence[Expected]) -> Callable[..., bool]:
-    """True only if its arguments are such arrays, row-major, and none overlaps a written one."""
+    Each has a dtype, a shape in which -1 is any size, and whether it is written.
+    """
     words, sizes = list[int](), list[int]()
     for dtype, shape, is_written in arrays:
         flags, start = _ROW_MAJOR | _WRITEABLE * is_written, len(arrays) * len(_FIELDS) + len(sizes)
-        words += [id(dtype), flags, len(shape), start, dtype.itemsize * int(np.prod(shape)), 0]
+        words += [id(dtype), flags, len(shape), start, dtype.itemsize, 0, 0]
         sizes += shape
     table = np.array(words + sizes, np.int64)
     return as_builtin(_library()["match"], (table, np.ndarray, arrays))
@@ -76,13 +75,16 @@ def _library() -> Any:
         )
         refuse_if(at(array, header + _DTYPE, INDEX) != expected(row, "dtype"))
         refuse_if((rank != expected(row, "rank")) | (~flags & expected(row, "flags") != 0))
+        size = code.variable(expected(row, "itemsize"))
         with code.loop(0, rank) as axis:
-            places = (
-                code.offset(at(array, header + _SHAPE, POINTER), axis, INDEX),
-                code.offset(table, expected(row, "shape") + axis, INDEX),
-            )
-            refuse_if(code.load(places[0], INDEX) != code.load(places[1], INDEX))
-    # Only an array that has moved since the last call can have come to overlap another.
+            found = code.load(code.offset(at(array, header + _SHAPE, POINTER), axis, INDEX), INDEX)
+            wanted = code.load(code.offset(table, expected(row, "shape") + axis, INDEX), INDEX)
+            refuse_if((found != wanted) & (wanted >= 0))
+            size.set(size.get() * found)
+        with code.when(size.get() != expected(row, "bytes"), rare=True):
+            code.store(size.get(), field(row, "bytes"))
+            code.store(code.operand(0), field(row, "last"))
+    # Only an array that has moved or grown since the last call can have come to overlap another.
     with code.loop(0, count) as a, code.when(address(a) != expected(a, "last")):
         with code.loop(0, count) as b:
             is_written = (expected(a, "flags") | expected(b, "flags")) & _WRITEABLE != 0

@@ -42,7 +42,7 @@ def getitem(x: Any, key: Any) -> Any:
         result = views.permute(result, to=place.reorder()) if place.position else result
     else:
         result = place.view
-    if result.ndim or _has_ellipsis(entries):
+    if result.ndim or _has_ellipsis(entries) or result._elements_are_views:
         return result
     return copy_of(result)._as_result()  # one element is a value, not a view
 

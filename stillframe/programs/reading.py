@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from stillframe.ir.graph import Graph, Node, parameter, result
 from stillframe.ir.op import OPS
+from stillframe.ir.ops.collective import collective
 from stillframe.ir.ops.control import bind, cond, loop, require
 from stillframe.ir.ops.indexing import positions
 from stillframe.ir.ops.library import Operand
@@ -66,7 +67,10 @@ def _item(items: Sequence[Any], at: Any, what: str) -> Any:
 
 
 def _op(name: Any) -> Any:
-    need(type(name) is str and name in OPS and OPS[name] is not parameter, f"no op is {name!r:.40}")
+    need(
+        type(name) is str and name in OPS and OPS[name] not in (parameter, collective),
+        f"no op is {name!r:.40}",
+    )
     return OPS[name]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from stillframe.ir.graph import origin
 from stillframe.ir.sizes import Symbolic, is_local
-from stillframe.runtime import modes, numbers
+from stillframe.runtime import devices, modes, numbers
 from stillframe.runtime.array import Array
 from stillframe.runtime.branching import Fork
 from stillframe.runtime.forms import Either, Form
@@ -128,12 +128,22 @@ def call_method(t: Tracer, name: str, array: Array, /, *args: Any, **kwargs: Any
 
 
 @calls(type(np.sum))
-def call_numpy(t: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if function in _NUMERIC and not has_arrays(t, args, kwargs) and "axis" not in kwargs:
+def call_numpy(
+    t: Tracer, function: Any, args: Any, kwargs: dict[str, Any], on_host: bool = True
+) -> Any:
+    if (
+        on_host
+        and function in _NUMERIC
+        and not has_arrays(t, args, kwargs)
+        and "axis" not in kwargs
+    ):
         return fold(t, function, *args, **kwargs)
     ours = NUMPY.get(function) or LIBRARY.get(function)
     if ours is None:
-        raise unsupported(f"numpy.{function.__name__}")
+        raise unsupported(f"{function.__module__}.{function.__name__}")
+    given = arrays_in(plain(t, (args, tuple(kwargs.values())), lambda value: value))
+    if on_host and all(isinstance(each, PlainScalar) for each in given):
+        t.inputs.use_device(devices.CPU)
     return leaf(t, ours, *args, **kwargs)
 
 
