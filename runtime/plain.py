@@ -164,7 +164,7 @@ class PlainScalar(PlainArray):
 
 
 class DeviceArray(PlainArray):
-    """A CuPy array. It has NumPy's methods, but no scalars: one element is a view like any other."""
+    """A CuPy array. It has no scalars: one element is a view like any other."""
 
     _elements_are_views = True
 

@@ -170,7 +170,8 @@ class Outputs:
         if is_a(scalar, Either):
             is_weak = self._output(scalar.is_weak._value())
             return f"{self._scalar(scalar.weak)} if {is_weak} else {self._scalar(scalar.strong)}"
-        return self._output(scalar._value()) + (".item()" if is_python(scalar) else "[()]")
+        fetch = "" if self.inputs.device in (None, devices.CPU) else ".get()"
+        return self._output(scalar._value()) + fetch + (".item()" if is_python(scalar) else "[()]")
 
     def _define_fresh(self, array: Any, name: str) -> None:
         data = self._output(array._value())

@@ -15,7 +15,7 @@ from stillframe.runtime.functions import NUMPY, creation, ufuncs
 from stillframe.runtime.functions.library import LIBRARY
 from stillframe.runtime.functions.table import as_size
 from stillframe.runtime.modes import Untraceable
-from stillframe.runtime.plain import PlainArray, PlainScalar
+from stillframe.runtime.plain import DeviceArray, PlainArray, PlainScalar
 from stillframe.runtime.promotion import arrays_in, as_array, leader
 from stillframe.runtime.tensor import Tensor
 from stillframe.tracer.interpreter import Tracer, calls, handles
@@ -142,7 +142,10 @@ def call_numpy(
     if ours is None:
         raise unsupported(f"{function.__module__}.{function.__name__}")
     given = arrays_in(plain(t, (args, tuple(kwargs.values())), lambda value: value))
-    if on_host and all(isinstance(each, PlainScalar) for each in given):
+    dispatches = type(function) is type(np.sum)  # to CuPy, if it is given one of its arrays
+    if on_host and all(
+        is_a(x, PlainScalar) or (is_a(x, DeviceArray) and not dispatches) for x in given
+    ):
         t.inputs.use_device(devices.CPU)
     return leaf(t, ours, *args, **kwargs)
 
@@ -160,6 +163,7 @@ def _grid(t: Tracer, grid: Any, key: Any, /) -> Any:
     kind = type_of(t, grid)
     if kind not in (type(np.mgrid), type(np.ogrid)):
         raise unsupported(f"indexing a {kind.__name__}")
+    t.inputs.use_device(devices.CPU)
     return leaf(t, _grid_of_sizes, key, kind is type(np.ogrid))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from stillframe.runtime.array import Array
 from stillframe.runtime.modes import Untraceable
+from stillframe.runtime.plain import DeviceArray
 from stillframe.runtime.tensor import Tensor
 from stillframe.tracer.code import operations
 from stillframe.tracer.interpreter import Tracer, handles
@@ -210,7 +211,7 @@ def _is_absence(t: Tracer, raised: Raised) -> bool:
 
 def absent(t: Tracer, instance: Any, name: str) -> Exception:
     instance = t.use(instance)
-    if is_a(instance, type | types.ModuleType | Super):
+    if is_a(instance, type | types.ModuleType | Super | DeviceArray):
         return would_raise(f"there is no attribute {name}")
     kind = type_of(t, instance)
     shown = f"numpy.{kind.__name__}" if kind.__module__ == "numpy" else kind.__name__

@@ -73,7 +73,7 @@ def _function(t: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, A
         return leaf(t, function, *args, **kwargs)
     package = module_of(function).partition(".")[0]
     if package == "numpy":
-        raise unsupported(f"numpy.{function.__name__}")
+        raise unsupported(f"numpy.{function.__qualname__}")
     code = _code_of(t, function)
     if code is markers.EAGER_CODE:
         raise Untraceable("not-to-static", "the function is marked not_to_static")

@@ -8,6 +8,7 @@ from stillframe.runtime.functions import ufuncs
 from stillframe.runtime.plain import DeviceArray
 from stillframe.runtime.promotion import arrays_in
 from stillframe.tracer.interpreter import CUPY, Tracer, handles
+from stillframe.tracer.kinds import is_a
 from stillframe.tracer.semantics.arrays import call_numpy, leaf
 from stillframe.tracer.semantics.scalars import plain
 from stillframe.tracer.values import unsupported
@@ -21,7 +22,7 @@ def _call_cupy(t: Tracer, function: Any, twin: Any, args: Any, kwargs: dict[str,
             f"{entry.ref.expr} is {constant(function)}", f"{entry.ref.label} is CuPy's"
         )
     given = list(arrays_in(plain(t, (args, tuple(kwargs.values())), lambda value: value)))
-    is_on_device = any(isinstance(each, DeviceArray) for each in given)
+    is_on_device = any(is_a(each, DeviceArray) for each in given)
     if twin is devices.array_module:
         return t.adopt(sys.modules["cupy" if is_on_device else "numpy"], "xp")
     if not is_on_device:

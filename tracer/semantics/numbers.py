@@ -1,18 +1,19 @@
 """Builtins on the numbers that a graph computes."""
 
 import operator
+import sys
 from typing import Any
 
-from stillframe.runtime import numbers
+from stillframe.runtime import devices, numbers
 from stillframe.runtime.array import Array
 from stillframe.runtime.forms import Either
 from stillframe.runtime.numbers import Bool, Number
-from stillframe.runtime.plain import PlainScalar
+from stillframe.runtime.plain import DeviceArray, PlainScalar
 from stillframe.tracer.interpreter import DECLINED, Tracer, refines
 from stillframe.tracer.kinds import is_a
 from stillframe.tracer.semantics.arrays import leaf
 from stillframe.tracer.semantics.scalars import is_scalar
-from stillframe.tracer.values import SINGLETONS, unsupported
+from stillframe.tracer.values import SINGLETONS, Ref, unsupported
 
 
 def _register(function: Any, ours: Any, arity: int) -> None:
@@ -51,6 +52,10 @@ def _is_not(t: Tracer, a: Any, b: Any, /) -> Any:
 def _class_of(t: Tracer, value: Any, /, *kinds: Any) -> Any:
     if is_a(value, Either):
         raise unsupported("the class of a number that may be Python's or NumPy's")
+    is_cupy = type(value) is Ref and devices.is_cupy_array(value.value)
+    if is_a(t.use(value) if is_cupy else value, DeviceArray):  # otherwise it passes for NumPy's
+        kind = t.adopt(sys.modules["cupy"].ndarray, "cupy.ndarray")
+        return t.call(issubclass, kind, *kinds) if kinds else kind
     return DECLINED
 
 
