@@ -1,4 +1,4 @@
-"""The pages on ops and testing are current. `python -m tests.ops.test_docs` rewrites the table."""
+"""The pages on ops and testing are current. Running this module rewrites the table."""
 
 import re
 from pathlib import Path
@@ -9,7 +9,7 @@ import stillframe as sf
 from stillframe.ir.op import OPS, Elementwise, Reduction, View
 
 DOCS = Path(__file__).parents[2] / "docs"
-MARK = "<!-- Generated from here on by `python -m tests.ops.test_docs`. -->\n"
+MARK = "<!-- Generated from here on by `python -m tests.ops.test_op_docs`. -->\n"
 KINDS = {View: "view", Elementwise: "elementwise", Reduction: "reduction", object: "other"}
 NUMBERS = {"b": "bool", "i": "int", "u": "uint", "f": "float", "c": "complex"}
 
@@ -38,7 +38,7 @@ def page():
 
 
 def test_the_table_of_ops_is_current():
-    assert (DOCS / "ops.md").read_text() == page(), "run python -m tests.ops.test_docs"
+    assert (DOCS / "ops.md").read_text() == page(), "run python -m tests.ops.test_op_docs"
 
 
 @pytest.mark.parametrize("name", ["ops.md", "testing.md"])
