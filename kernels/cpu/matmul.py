@@ -9,10 +9,13 @@ from typing import Any
 from stillframe.ir.sizes import Size, example, product
 from stillframe.kernels.cpu.builder import Module, Value
 from stillframe.kernels.cpu.kernel import Kernel
+from stillframe.kernels.cpu.pool import thread_count
 from stillframe.kernels.loops import Product, Region
 
-_DEPTH = 256  # of a panel, which then fits the level 2 cache with room to spare
+_DEPTH = 512  # of a panel, which then fits the level 2 cache with room to spare
 _COMPACT = 64_000  # bytes
+_TALLEST, _SHORTEST = 512, 32  # rows in a block
+_TOLERABLE_WASTE = 0.05  # of all vectors, beyond the last column
 
 
 def _ceil_div(size: Any, by: int) -> Any:
@@ -25,36 +28,57 @@ class Matmul:
         *batch, m, n = self.c.shape
         depth, self.dtype = self.a.shape[-1], self.c.buffer.dtype
         self.lanes = module.target.vector_bytes // self.dtype.itemsize
-        typical_n = max(example(n), 1)
-        registers = module.target.registers
-        self.vectors = _even_share(_ceil_div(typical_n, self.lanes), registers // 8)
-        self.rows = _even_share(m, min(8, (registers - 2 - self.vectors) // self.vectors))
-        self.columns = self.vectors * self.lanes
-        few_panels = example(product(batch)) * _ceil_div(typical_n, self.columns) < 8
-        # Cut rows into blocks by count, not size: a quotient of symbols is not a size we are given.
-        blocks = max(1, example(m) // (96 if few_panels else 512))
-        panels = _ceil_div(typical_n, self.columns)
-        work = m * depth * max(1, self.columns // blocks // 2)
+        needed = _ceil_div(max(example(n), 1), self.lanes)
+        vectors = _even_share(needed, module.target.registers // 8)
+        panels = _ceil_div(needed, vectors)
+        # Rather than waste much of the last panel, this many are one vector narrower.
+        narrow = panels * vectors - needed
+        if not isinstance(n, int) or narrow <= _TOLERABLE_WASTE * needed:
+            narrow = 0
+        self.is_even = n == (panels * vectors - narrow) * self.lanes
+        blocks = _blocks(
+            example(m), example(product(batch)) * panels, 1 if in_parts else thread_count()
+        )
+        work = m * depth * max(1, vectors * self.lanes // blocks // 2)
         self.kernel = code = Kernel(module, product(batch) * panels * blocks, work, in_parts)
 
         self.m, self.n, self.depth = code.size(m), code.size(n), code.size(depth)
         self.depth_or_one = depth if isinstance(depth, int) else code.larger(self.depth, 1)
-        height = _ceil_div(self.m, blocks * self.rows) * self.rows
         # Packing pays once the panel is read often, or if its rows would crowd into one cache set.
         apart = example(self.b.strides[-2]) * self.dtype.itemsize
         is_compact = apart * example(depth) <= _COMPACT and apart % 2048 != 0
-        self.packs = self.b.strides[-1] != 1 or not (is_compact or example(m) <= self.rows)
-        self.panel = code.reserve(self.dtype, _DEPTH * self.columns)
+        self.packs = self.b.strides[-1] != 1 or not (
+            is_compact or example(m) <= self._tile_rows(vectors)
+        )
+        self.panel = code.reserve(self.dtype, _DEPTH * vectors * self.lanes)
         with code.loop(*code.bounds) as task:
-            top, task = task % blocks * height, task / blocks
-            left, task = task % panels * self.columns, task / panels
+            block, task = task % blocks, task / blocks
+            panel, task = task % panels, task / panels
             self.batch: list[Value] = []
             for size in reversed(batch):
                 self.batch.insert(0, task % code.size(size))
                 task = task / code.size(size)
-            bottom = code.smaller(top + height, self.m)
-            with code.loop(left, self.n, panels * self.columns) as column:
-                self._panel_product(top, bottom, column)
+            wide = panels - narrow
+            with code.when(panel < wide):
+                self._task(vectors, block, blocks, panel * vectors, panels)
+            if narrow:
+                with code.when(panel >= wide):
+                    self._task(vectors - 1, block, blocks, panel * (vectors - 1) + wide, panels)
+
+    def _tile_rows(self, vectors: int) -> int:
+        spare = self.kernel.module.target.registers - 2 - vectors
+        return _even_share(self.c.shape[-2], min(8, spare // vectors))
+
+    def _task(self, vectors: int, block: Value, blocks: int, left: Value, panels: int) -> None:
+        """`left` counts vectors. A size that has outgrown its example has further panels."""
+        code = self.kernel
+        self.rows, self.columns = self._tile_rows(vectors), vectors * self.lanes
+        height = _ceil_div(self.m, blocks * self.rows) * self.rows
+        top = block * height
+        bottom = code.smaller(top + height, self.m)
+        step = self.n if isinstance(self.n, int) else panels * self.columns
+        with code.loop(left * self.lanes, self.n, step) as column:
+            self._panel_product(top, bottom, column)
 
     def _at(self, region: Region, row: Any, column: Any) -> Value:
         code = self.kernel
@@ -68,9 +92,8 @@ class Matmul:
 
     def _panel_product(self, top: Value, bottom: Value, column: Value) -> None:
         code = self.kernel
-        even = isinstance(self.n, int) and self.n % self.columns == 0
         self.masks = [
-            None if even else code.first_lanes(self.n - column - start, self.lanes)
+            None if self.is_even else code.first_lanes(self.n - column - start, self.lanes)
             for start in range(0, self.columns, self.lanes)
         ]
         with code.loop(0, self.depth_or_one, _DEPTH) as first:
@@ -152,3 +175,13 @@ def _even_share(total: Size, most: int) -> int:
     """A piece of at most `most` that cuts `total` with the least waste in the fewest pieces."""
     share: int = _ceil_div(total, _ceil_div(total, most)) if isinstance(total, int) else most
     return share
+
+
+def _blocks(rows: int, panels: int, threads: int) -> int:
+    """How many to cut the rows into: each packs its panel again, but no thread should be idle."""
+    blocks = max(1, rows // _TALLEST)
+    while (
+        panels * blocks % threads and panels * blocks < 8 * threads and rows // blocks > _SHORTEST
+    ):
+        blocks += 1
+    return blocks
