@@ -83,6 +83,7 @@ class Walk:
     def __init__(self, is_taped: bool = False) -> None:
         self.is_taped = is_taped
         self.used: list[Step] = []  # the steps that read saved values
+        self.unshared: list[Value] = []  # gradients that a leaf may keep without a copy
         self.recomputed: dict[Any, Value] = {}
         self._newest: list[tuple[int, Any]] = []  # a heap of the keys of that
 

@@ -6,7 +6,7 @@ import contextvars
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from stillframe.ir.autodiff import Edge, Maybe, Step, Walk, edge_key, grad_of, spent_error
+from stillframe.ir.autodiff import Edge, Maybe, Result, Step, Walk, edge_key, grad_of, spent_error
 from stillframe.ir.graph import Graph, Node, extract, next_serial, parameter, reachable
 from stillframe.ir.op import View
 from stillframe.ir.sizes import Symbol
@@ -123,6 +123,7 @@ class CompiledStep(Step):
         super().__init__(edges)
         self.plan, self.saved, self.sizes = backward, saved, sizes
         self.spent = self.reading = frozenset[Step]()
+        self.is_native = backward.backend == "native"
 
     def backward(self, grads: Mapping[int, Any], walk: Walk) -> list[Any]:
         positions = tuple(sorted(grads))
@@ -130,17 +131,18 @@ class CompiledStep(Step):
         if not self.spent.isdisjoint(self.reading):
             raise spent_error()
         walk.used.append(self)
-        xp = devices.namespace(self.plan.device)
         saved = [each.restore()._data if type(each) is SavedValue else each for each in self.saved]
-        arrays = [
-            xp.asarray(a, order="C") for a in (*saved, *(grads[at]._data for at in positions))
-        ]
+        row_major = devices.namespace(self.plan.device).asarray
+        arrays = [row_major(a, order="C") for a in (*saved, *(grads[at]._data for at in positions))]
         results = run(*arrays, *(self.sizes[at] for at in sizes))
         flags = iter(results[len(targets) :])
         found: list[Any] = [None] * len(self.edges)
         for (slot, conditional), result in zip(targets, results):
             if not conditional or next(flags):
-                found[slot] = Tensor(result)
+                found[slot] = grad = Tensor(result)
+                grad._is_native_gradient = self.is_native
+                if type(self.edges[slot]) is not Result:
+                    walk.unshared.append(grad)
         return found
 
     def release(self) -> None:

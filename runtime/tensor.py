@@ -44,6 +44,7 @@ class Tensor(NDArrayLike):
     _grad: Tensor | None = None
     _grad_present: Tensor | None = None  # in a trace, where the data decides if `grad` is None
     _base: Tensor | None = None  # for a view, the Tensor whose gradient it shares
+    _is_native_gradient = False  # it came out of a compiled backward pass
     _recompute = False
     _recipe: Recipe | None = None
     _start: Any = None  # for an argument of `grad`, where its gradient arrives
@@ -52,7 +53,7 @@ class Tensor(NDArrayLike):
     def __init__(self, data: Any) -> None:
         if type(data) is not np.ndarray and not (type(data) is Node or devices.is_array(data)):
             raise TypeError("make a Tensor with to_tensor(data), from_numpy(array) or a factory")
-        super().__init__(data)
+        Array.__init__(self, data)
         if recompute_mode.get():
             self._recompute = True
 
@@ -128,7 +129,12 @@ class Tensor(NDArrayLike):
             raise RuntimeError("backward() needs a tensor that requires a gradient")
         if grad is None and not equal(self.size, 1):
             raise RuntimeError(f"backward() on a tensor of shape {self.shape} needs `grad`")
-        seed = creation.full_like(self, 1) if grad is None else as_array(grad, self, self.dtype)
+        if grad is not None:
+            seed = as_array(grad, self, self.dtype)
+        elif self._traced:
+            seed = creation.full_like(self, 1)
+        else:
+            seed = self._literal(np.ones(self.shape, self.dtype))
         if not same_shape(seed.shape, self.shape):
             raise ValueError(f"`grad` has shape {seed.shape}, but the tensor has {self.shape}")
         if self._traced:
@@ -136,8 +142,12 @@ class Tensor(NDArrayLike):
         walk, mode = Walk(), grad_mode.set(False)
         try:
             leaves: list[Any] = walk.run([(self._tape_edge(), seed)])
+            unshared = set(map(id, walk.unshared))
             for leaf, arrived in leaves:
-                leaf._accumulate(arrived)
+                if id(arrived) in unshared and leaf._leaf and leaf._grad is None:
+                    leaf._grad = arrived
+                else:
+                    leaf._accumulate(arrived)
         finally:
             grad_mode.reset(mode)
         if not retain_graph:
@@ -159,9 +169,12 @@ class Tensor(NDArrayLike):
         return (self if self._leaf else self._edge) if self.requires_grad else None
 
     def _apply(self, op: Op, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Self:
-        out = super()._apply(op, operands, attrs)
-        edges = [x if x._leaf else x._edge for x in operands]
-        if any(edge is not None for edge in edges) and out.dtype.kind in "fc":
+        out = Array._apply(self, op, operands, attrs)
+        edges, is_tracked = [], False
+        for x in operands:
+            edges.append(x if x._leaf else x._edge)
+            is_tracked |= edges[-1] is not None
+        if is_tracked and out._data.dtype.kind in "fc":
             if not grad_mode.get():
                 out._untracked_view, out._base = out._base is not None, None
             else:

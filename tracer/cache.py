@@ -52,8 +52,13 @@ class _Unread(list[Any]):
         """Nobody can look at the process's own cache, whose records would pile up for ever."""
 
 
-_cache = TranslationCache()
-_cache.graphs = _cache.graph_breaks = _cache.retranslations = _Unread()
+def unread_cache() -> TranslationCache:
+    cache = TranslationCache()
+    cache.graphs = cache.graph_breaks = cache.retranslations = _Unread()
+    return cache
+
+
+_cache = unread_cache()
 _enabled = os.environ.get("STILLFRAME_DISABLE", "") in ("", "0")
 _active: TranslationCache | None = _cache if _enabled else None  # all that a call has to look at
 
@@ -89,28 +94,28 @@ class _Eager:
         return function(*args, **kwargs)
 
 
-def compiled(function: Callable[..., Any], options: Options, owner: object = None) -> Any:
+def compiled(
+    function: Callable[..., Any],
+    options: Options,
+    owner: object = None,
+    own_cache: TranslationCache | None = None,
+) -> Any:
     """Wrappers with the same options and `owner`, by default the function, share translations."""
     if owner is None:
         owner = getattr(function, "__func__", function) if inspect.ismethod(function) else function
     if not type(owner).__weakrefoffset__:
         owner = _Eager()  # any object that only this wrapper holds
-    bound: tuple[Any, Any] = (
-        _Eager,
-        _Eager,
-    )  # the cache that was active last time, and the site there
-
+    bound: tuple[Any, Any] = _Eager, _Eager  # the cache that was active last time, and the site
     declared = options.declared
 
     def rebind() -> Any:
         nonlocal bound
-        cache = _active
-        usable = cache is not None and _is_supported()
-        bound = (
-            cache,
-            cache.compilation(owner, function, options).entry if cache and usable else _Eager,
-        )
-        return bound[1]
+        active = _active
+        site: Any = _Eager
+        if active is not None and _is_supported():
+            site = (own_cache or active).compilation(owner, function, options).entry
+        bound = active, site
+        return site
 
     def run_compiled(*args: Any, **kwargs: Any) -> Any:
         cache, site = bound

@@ -40,6 +40,7 @@ class Options(NamedTuple):
     backend: str
     full_graph: bool
     declared: Declaration | None = None
+    is_quiet: bool = False  # about the limit on translations
 
 
 class Records:
@@ -61,7 +62,7 @@ class Compilation:
     def __init__(self, records: Records, options: Options, where: Location, home: str) -> None:
         self.records, self.options, self.where, self.home = records, options, where, home
         self.entry = Site(self, (), raising=False)
-        self.has_warned = self.has_arrays = False
+        self.has_warned, self.has_arrays = options.is_quiet, False
         self.pacing = Pacing()
         self._last_rest = 1
         self._pauses: dict[Any, Pause] = {}

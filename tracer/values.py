@@ -210,7 +210,16 @@ def is_leaf(function: types.FunctionType) -> bool:
 
 
 def is_ours(function: types.FunctionType) -> bool:
-    return module_of(function) == "stillframe.tracer.code.operations"
+    """A function of this package, which is taken to keep its code and its defaults."""
+    module = module_of(function)
+    is_nested = "<locals>" in function.__code__.co_qualname
+    return module == "stillframe.tracer.code.operations" or (
+        is_own_module(module) and not is_nested
+    )
+
+
+def is_own_module(name: object) -> bool:
+    return type(name) is str and name.startswith("stillframe.")
 
 
 def builtin_base(kind: type) -> Any:

@@ -1,5 +1,6 @@
 """Reductions and the matrix product."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -31,12 +32,22 @@ def _declare(
         return ArrayType(x.dtype, tuple(1 if a in axes else n for a, n in enumerate(x.shape)))
 
     def array(xp: Any, x: Any, axes: tuple[int, ...]) -> Any:
+        if xp is np and combine in (maximum, minimum) and _is_many_short(x, axes):
+            slabs = np.moveaxis(x, axes, range(len(axes)))
+            parts = (slabs[at] for at in np.ndindex(slabs.shape[: len(axes)]))
+            return np.expand_dims(functools.reduce(getattr(np, combine.name), parts), axes)
         wide = {"dtype": accumulator(x.dtype)} if combine in (add, multiply) else {}
         return getattr(x, name)(axis=axes, keepdims=True, **wide).astype(x.dtype, copy=False)
 
     return Reduction(
         name=name, infer=infer, array=array, combine=combine, start=start, grads=(grad,)
     )
+
+
+def _is_many_short(x: Any, axes: tuple[int, ...]) -> bool:
+    """As in pooling. NumPy would start its inner loop afresh for every few elements."""
+    count = math.prod(x.shape[axis] for axis in axes)
+    return bool(1 < count <= 16 and x.size > 256 * count)
 
 
 def _limits(dtype: DType) -> tuple[Any, Any]:

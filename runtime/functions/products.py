@@ -17,19 +17,24 @@ def matmul(x: Any, y: Any, /, out: Any = None) -> Any:
     like = leader(x, y)
     if isinstance(out, tuple):
         (out,) = out
-    x, y = elementwise.spare([as_array(x, like), as_array(y, like)], out)
+    x, y = as_array(x, like), as_array(y, like)
+    if out is not None:
+        x, y = elementwise.spare([x, y], out)
     if x.ndim == 0 or y.ndim == 0:
         raise ValueError("matmul: an operand does not have enough dimensions")
-    dtype = result_dtype(like, [x, y])
-    left = as_array(x if x.ndim > 1 else shapes.expand_dims(x, 0), like, dtype)
-    right = as_array(y if y.ndim > 1 else shapes.expand_dims(y, 1), like, dtype)
+    dtype = x.dtype if x.dtype == y.dtype else result_dtype(like, [x, y])
+    left = as_array(x if x.ndim > 1 else views.reshape(x, to=(1, *x.shape)), like, dtype)
+    right = as_array(y if y.ndim > 1 else views.reshape(y, to=(*y.shape, 1)), like, dtype)
     if left.ndim > 2 and right.ndim == 2:
         # One tall product beats a batch of short ones, and so does its gradient.
         rows = views.reshape(left, to=(product(left.shape[:-1]), left.shape[-1]))
         result = views.reshape(reductions.matmul(rows, right), to=left.shape[:-1] + right.shape[1:])
     else:
         result = reductions.matmul(left, right)
-    result = shapes.squeeze(result, (-2,) * (x.ndim == 1) + (-1,) * (y.ndim == 1))._as_result()
+    if x.ndim == 1 or y.ndim == 1:
+        *batch, height, width = result.shape
+        kept = (*batch, *[height] * (x.ndim > 1), *[width] * (y.ndim > 1))
+        result = views.reshape(result, to=kept)._as_result()
     if out is not None and not same_shape(out.shape, result.shape):
         raise ValueError(f"matmul: out has shape {out.shape}, not {result.shape}")
     return result if out is None else elementwise.deliver(result, out)

@@ -135,8 +135,14 @@ NUMPY[np.atleast_1d] = functools.partial(at_least_rank, 1)
 NUMPY[np.atleast_2d] = functools.partial(at_least_rank, 2)
 
 
+_PLAIN = frozenset({int, type(None)})
+
+
 def span(entry: slice, size: Size) -> Span:
     """`slice.indices`, for sizes that may be symbolic."""
+    if type(size) is int and _PLAIN.issuperset(map(type, (entry.start, entry.stop, entry.step))):
+        picked = range(size)[entry]
+        return Span(picked.start, len(picked), picked.step) if picked else Span(0, 0, 1)
     step = 1 if entry.step is None else int(as_size(entry.step))
     if step == 0:
         raise ValueError("slice step cannot be zero")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from stillframe.ir.graph import Node
 from stillframe.ir.ops.elementwise import cast, less_equal, multiply
@@ -33,6 +33,8 @@ def implements(*originals: Any) -> Callable[[_Function], _Function]:
 
 
 def as_size(value: Any) -> Size:
+    if type(value) is int:
+        return value
     if isinstance(value, bool):
         raise TypeError("an integer is required, not a bool")
     value = known_integer(value)
@@ -79,6 +81,8 @@ def _expect_few_elements(shape: Shape) -> None:
 
 
 def as_axes(axis: Any, rank: int) -> tuple[int, ...]:
+    if type(axis) is int:
+        return (normalize_axis_index(axis, rank),)
     return normalize_axis_tuple(tuple(map(int, as_sizes(axis))), rank)
 
 

@@ -41,6 +41,8 @@ from stillframe.tracer.values import (
     builtin_base,
     is_leaf,
     is_named,
+    is_ours,
+    is_self_contained,
     module_of,
     natively,
     unsupported,
@@ -154,6 +156,10 @@ def _bind(
 
 
 def _default(t: Tracer, function: Any, name: str, from_end: int | None) -> Any:
+    if is_ours(function):
+        default = inspect.signature(function, follow_wrapped=False).parameters[name].default
+        if is_self_contained(default):
+            return default
     defaults = t.use(t.field(function, "__kwdefaults__" if from_end is None else "__defaults__"))
     if defaults is not None and from_end is None:
         value = t.item(defaults, name)

@@ -23,6 +23,8 @@ from stillframe.tracer.values import (
     Ref,
     Super,
     is_builtin_type,
+    is_named,
+    is_own_module,
     natively,
     unsupported,
     would_raise,
@@ -66,6 +68,9 @@ def _guarded(t: Tracer, kind: type, position: int, name: str, found: Any) -> Any
     assert entry is not None
     if name in entry.items:
         return entry.items[name]
+    is_private = name.startswith("_") and name not in ("__call__", "__init__")
+    if is_private and is_own_module(base.__module__) and (found is MISSING or is_named(found)):
+        return found if found is MISSING else t.adopt(found, f"{base.__qualname__}.{name}")
     owner = f"{root.ref.expr}.__mro__[{position}]" if root and position else entry.ref.expr
     namespace, key = t.script.read(f"{owner}.__dict__", base.__name__), t.script.constant(name)
     label = f"{base.__qualname__}.{name}"

@@ -17,6 +17,8 @@ from stillframe.tracer.values import (
     MISSING,
     Super,
     is_builtin_type,
+    is_named,
+    is_own_module,
     natively,
     unsupported,
     would_raise,
@@ -27,6 +29,11 @@ FRAME_READERS = (locals, vars, dir, eval, exec, breakpoint, super, sys._getframe
 
 @handles(operations.load_name)
 def _load_name(t: Tracer, name: str, *scopes: dict[str, Any]) -> Any:
+    if len(scopes) == 1 and is_own_module(scopes[0].get("__name__")):
+        # Our own modules never rebind their functions, classes and imports.
+        value = scopes[0].get(name, vars(builtins).get(name, MISSING))
+        if is_named(value):
+            return t.adopt(value, name)
     for scope in scopes:
         value = t.item(scope, name)
         if value is not MISSING:
