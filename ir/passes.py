@@ -118,10 +118,12 @@ def overwrite_whole(node: Node) -> Node | None:
     """A write to every element, in order, leaves nothing of the old version."""
     base, value = node.inputs
     shape = base.shape
-    whole = tuple((0, size, 1) for size in shape)
-    if all(op is select and to == whole for op, to in node.attrs["path"]):
-        return Node(broadcast, value, to=shape)
-    return None
+    for op, to in node.attrs["path"]:
+        if op is reshape:
+            shape = to
+        elif op is not select or to != tuple((0, size, 1) for size in shape):
+            return None
+    return Node(reshape, Node(broadcast, value, to=shape), to=base.shape)
 
 
 @_rewrites(accumulate)

@@ -20,6 +20,7 @@ POINTER: DType = np.dtype(object)
 BYTE: DType = np.dtype(np.uint8)
 INT: DType = np.dtype(np.int32)
 FLOATS: dict[DType, str] = {np.dtype(np.float32): "float", np.dtype(np.float64): "double"}
+_NEUTRAL = {"add": "0", "mul": "1", "sdiv": "1"}
 _NAMED_TYPES = {BOOL: "i1", POINTER: "ptr", **FLOATS}
 
 
@@ -32,6 +33,8 @@ def llvm_type(dtype: DType, lanes: int = 1) -> str:
 def _arithmetic(real: str, signed: str, unsigned: str = "") -> tuple[Any, Any]:
     def apply(code: Function, a: Any, b: Any) -> Value:
         a, b = code.unify(a, b)
+        if a.dtype == INDEX and b.name == _NEUTRAL.get(signed):
+            return a  # which keeps the address of a single element constant, and it in a register
         name = real if a.dtype in FLOATS else signed if a.dtype.kind == "i" else unsigned or signed
         return code.value(f"{name} {a}, {b.name}", a.dtype, a.lanes)
 

@@ -33,6 +33,7 @@ from stillframe.kernels.loops import (
 
 _MOST_CHUNKS = 256
 _PATIENCE = 2000 * CHUNK_WORK  # the work between two looks for Ctrl-C: some 20 ms
+_CACHED, _CROSSING_WORK = 1 << 20, 32  # bytes in a core's own cache; the cost of moving each
 _STEP_WORK = 100  # what any step in a loop is taken to cost
 
 
@@ -41,6 +42,12 @@ class Entry(Workspace):
         super().__init__(module, program)
         self.kernels = {
             step: _render(module, step) for step in dict.fromkeys(flatten(program.steps))
+        }
+        self.on_one_core = {
+            buffer.memory
+            for step in self.kernels
+            if isinstance(step, Call | Compress) or (isinstance(step, Loop) and step.ordered)
+            for buffer in (*step.reads(), *step.writes())
         }
         self.patience = self.variable(self.operand(_PATIENCE))
         self.store(self.const(True, BOOL), self.failed)
@@ -96,7 +103,7 @@ class Entry(Workspace):
 
     def _run_without_gil_if_long(self) -> None:
         kernels = [each.kernel for each in self.kernels.values() if each is not None]
-        work = sum(kernel.count * kernel.work for kernel in kernels)
+        work = sum(kernel.total for kernel in kernels)
         open_ended = any(isinstance(step, Repeat) for step in self.kernels)
         if open_ended or not self.program.is_known(work):
             work = _PATIENCE
@@ -161,6 +168,12 @@ class Entry(Workspace):
         worthwhile = CHUNK_WORK / self.larger(self.size(kernel.work), 1)
         grain = self.larger(worthwhile, self.operand(self.size(kernel.count)) / most_chunks + 1)
         grain = self.where(grain > 64, aligned(grain), grain)
+        # Memory that one core has just used, or will use next, is slow to reach from another.
+        held = self.on_one_core.intersection(kernel.arguments)
+        if crossing := [b.size * b.dtype.itemsize for b in held if self.program.is_known(b.size)]:
+            size, work = (self.operand(self.size(x)) for x in (sum(crossing), kernel.total))
+            stays = (size <= _CACHED) & (work < size * _CROSSING_WORK)
+            grain = self.where(stays, self.larger(self.size(kernel.count), 1), grain)
         return self.operand((grain + kernel.multiple - 1) & -kernel.multiple)
 
     def _launch(self, kernel: Kernel, grain: Value | None, **named: Value) -> None:
@@ -177,7 +190,7 @@ class Entry(Workspace):
             self.call(function.name[1:], None, arguments, self.operand(0), count)
         else:
             self.call("parallel", None, function, arguments, count, grain)
-        self.patience.set(self.patience.get() - self.size(kernel.count * kernel.work))
+        self.patience.set(self.patience.get() - self.size(kernel.total))
 
     def _fold_in_parts(self, nest: nests.Nest) -> None:
         fold, ((place, _, _),) = nest.loop.fold, nest.loop.stores

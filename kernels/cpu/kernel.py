@@ -33,7 +33,7 @@ class Kernel(Function):
         self.count, self.work = count, work
         self.arguments: dict[Argument, Value] = {}
         self.multiple = 1  # of tasks, that a chunk should be
-        total = count * work
+        self.total = total = count * work
         # A size that a caller passes may be of any magnitude next time.
         unknown = not isinstance(total, int) and not is_local(total)
         self.shared = in_parts or (count != 1 and (unknown or example(total) >= SHARED_WORK))

@@ -6,12 +6,16 @@ Chunks do not depend on the number of threads, so neither do results.
 """
 
 import os
+import sys
 
 from stillframe.ir.types import BOOL, INDEX
-from stillframe.kernels.cpu.builder import INT, POINTER, Function, Module, Operand, Value
+from stillframe.kernels.cpu.builder import INT, POINTER, Function, Module, Operand, Value, Variable
 from stillframe.kernels.cpu.target import FAULT_BITS
 
-_SPINS = 200_000  # polls before an idle worker sleeps: about a tenth of a millisecond
+# A waiting thread polls for some 50 microseconds, and then offers its core to others between polls.
+# A worker sleeps after a few milliseconds of that: once woken, it may at first share a core.
+_SPINS, _YIELDS = 100_000, 10_000
+_YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
 _MOST_WORKERS = 255
 _HALF = 32  # `queue` holds the next chunk in its upper half, and the end in its lower half
 
@@ -48,6 +52,11 @@ class _PoolCode(Function):
     def swap_if(self, address: Value, old: Value, new: Value) -> Value:
         pair = self.value(f"cmpxchg {address}, {old}, {new} seq_cst seq_cst", INDEX)
         return self.value(f"extractvalue {{ i64, i1 }} {pair.name}, 1", BOOL)
+
+    def wait(self, polls: Variable) -> None:
+        polls.set(polls.get() + 1)
+        with self.when(polls.get() > _SPINS):
+            self.call(_YIELD, INT)
 
     def run_chunk(
         self, kernel: Value, arguments: Value, start: Value, grain: Value, count: Value
@@ -97,11 +106,11 @@ def _define_worker(module: Module) -> None:
     idle = code.variable(code.operand(0))
     with code.repeat():
         queue = code.peek(code.field("queue"))
-        idle.set(idle.get() + 1)
         with code.when(queue >> _HALF < queue & (1 << _HALF) - 1):
             code.call("drain", None, code.const(True, BOOL))
             idle.set(0)
-        with code.when(idle.get() > _SPINS):
+        code.wait(idle)
+        with code.when(idle.get() > _SPINS + _YIELDS):
             # A job posted just now is missed, and its caller does it all.
             code.atomic("xchg", sleeping, 1)
             code.call("PyThread_acquire_lock", INT, lock, code.const(1, INT))
@@ -129,8 +138,11 @@ def _define_parallel(module: Module, workers: int) -> None:
                 lock = code.load(code.offset(sleeping, 1, INDEX), POINTER)
                 code.call("PyThread_release_lock", None, lock)
         code.call("drain", None, code.const(False, BOOL))
-        with code.repeat() as finished, code.when(code.peek(code.field("done")) == chunks):
-            code.jump(finished)
+        polls = code.variable(code.operand(0))
+        with code.repeat() as finished:
+            with code.when(code.peek(code.field("done")) == chunks):
+                code.jump(finished)
+            code.wait(polls)
         faults = code.atomic("xchg", code.field("faults"), 0)
         with code.when(faults != 0, rare=True):
             code.call("feraiseexcept", INT, code.convert("trunc", faults, INT))
