@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import stillframe as sf
+from stillframe.ir.op import OPS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -49,12 +50,20 @@ def namespaces(name):
             yield from namespaces(member.__name__)
 
 
-@each_page
-def test_python_blocks(page, tmp_path, monkeypatch):
-    """A page's blocks share their names, in order."""
+@pytest.fixture
+def module(tmp_path, monkeypatch):
+    """Where a page's blocks run, in order. The ops that they declare must not reach other tests."""
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType("manual")
     monkeypatch.setitem(sys.modules, module.__name__, module)
+    yield module
+    for name, op in list(OPS.items()):
+        if getattr(op.array, "__module__", None) == module.__name__:
+            del OPS[name]
+
+
+@each_page
+def test_python_blocks(page, module):
     text = page.read_text(encoding="utf-8")
     with sf.translation_cache():
         for block in BLOCK.finditer(text):
