@@ -28,7 +28,8 @@ from stillframe.kernels.loops import (
 # In bytes.
 _LARGE = 100_000  # less stays in cache anyway
 _BAND = 24_000  # what a band should touch, to stay in the first cache
-_MOST_PRIVATE = 1_000_000  # on a thread's stack
+_TALLEST_BAND = 1_000_000  # and the second
+_MOST_PRIVATE = 2_000_000  # on a thread's stack
 
 _FEWEST = 4  # rows, or they could not be shared out evenly
 _MOST_DEFERRED, _LONGEST = 12, 32  # steps
@@ -108,8 +109,8 @@ class _Walk(NamedTuple):
             regions, extent = (*step.operands, *step.results), batch[axis]
             accesses = [(r.buffer, r.offset, r.shape, r.strides, True) for r in regions]
         elif isinstance(step, Loop) and not step.may_fail():
-            kept, _ = collapse(step)
-            if not kept or step.ordered or any(at < kept[0].number for at in step.axes):
+            kept, folded = collapse(step)
+            if not kept or step.ordered or any(each.number < kept[0].number for each in folded):
                 return None
             (axis, extent), held = kept[0], {s.place.buffer for s in step.stores if s.private}
             accesses = [
@@ -156,7 +157,10 @@ class _Run(NamedTuple):
             or not written.isdisjoint(scattered)
         ):
             return None
-        return _Run([*run.steps, step], rows, written, run.even | walk.even, scattered)
+        steps, even = [*run.steps, step], run.even | walk.even
+        if any(map(_folds_rows, steps)) and _bytes(even) // example(rows) > _TALLEST_BAND:
+            return None
+        return _Run(steps, rows, written, even, scattered)
 
     def finish(self, users: Counter[Buffer]) -> Sequence[Step]:
         if len(self.steps) < 2 or _bytes(self.even) < _LARGE:
@@ -182,6 +186,14 @@ class _Run(NamedTuple):
                 if buffer in _memory_of(step) and not remaining[buffer]:
                     free[size].append(start)
         return [bands]
+
+
+def _folds_rows(step: Loop | Product) -> bool:
+    """Such a step takes many rows at once, so it makes the bands of its neighbours taller."""
+    if not isinstance(step, Loop):
+        return False
+    kept, folded = collapse(step)
+    return len(kept) > 1 and any(axis.number < kept[1].number for axis in folded)
 
 
 def _bytes(buffers: set[Buffer]) -> int:

@@ -189,8 +189,15 @@ class _OnRegions:
         return any(step.may_fail() for block in self.blocks for step in block)
 
 
+@dataclass(eq=False)
 class Product(_OnRegions):
-    """A batch of matrix products. All three regions have the same batch axes."""
+    """A batch of matrix products. All three regions have the same batch axes.
+
+    With `offsets`, the left operand's matrices are made of overlapping windows, and the result's
+    are column-major. Two tables of int64 give the offset of each row, and of each column.
+    """
+
+    offsets: tuple[Buffer, Buffer] | None = None
 
 
 class Compress(_OnRegions):
@@ -275,6 +282,7 @@ class Program:
     inputs: list[Buffer]
     symbols: Sequence[Symbol]
     outputs: list[Region]
+    for_caches: bool  # a CPU's, where it pays to keep what is being worked on small
     steps: list[Step] = field(default_factory=list)
     constants: dict[Buffer, bytes] = field(default_factory=dict)
     slots: list[Size] = field(default_factory=list)  # the bytes of each piece of the arena

@@ -14,7 +14,7 @@ from stillframe.ir.graph import Graph, Node, result
 from stillframe.ir.op import Elementwise, Reduction, View
 from stillframe.ir.ops.elementwise import add, maximum, multiply, negative, subtract
 from stillframe.ir.ops.indexing import gather, positions, scatter
-from stillframe.ir.ops.reductions import matmul
+from stillframe.ir.ops.reductions import matmul, transposed
 from stillframe.ir.ops.sources import constant, iota, size_value
 from stillframe.ir.ops.views import (
     Hop,
@@ -28,7 +28,8 @@ from stillframe.ir.ops.views import (
     update,
 )
 from stillframe.ir.sizes import Shape, example, product
-from stillframe.ir.types import broadcast_shapes
+from stillframe.ir.types import INDEX, ArrayType, broadcast_shapes, dense_strides
+from stillframe.kernels import stages, unfolding
 from stillframe.kernels.fusion import fuse
 from stillframe.kernels.loops import (
     Affine,
@@ -314,21 +315,66 @@ class Lowering:
             start = start + operand.shape[axis] * out.strides[axis]
 
     def reduce(self, node: Node, op: Reduction) -> None:
-        (operand,) = node.inputs
-        index, origin = loop_index(operand.shape)
-        self.regions[node] = out = Region.fresh(node.type)
-        place = _stretched(out, operand.shape).at(index, origin)
-        store = Store(place, self.element(operand, index, origin))
-        self.steps.append(Loop(operand.shape, [store], op, node.attrs["axes"]))
+        (operand,), axes = node.inputs, node.attrs["axes"]
+        split = stages.split(operand.type, axes) if self.program.for_caches else None
+        if split is None:
+            index, origin = loop_index(operand.shape)
+            value = self.element(operand, index, origin)
+            self.regions[node] = self.fold(op, value, operand.shape, axes)
+            return
+        at, shape, first, second = split
+        index, origin = loop_index(shape)
+        joined = [*index[:at], index[at] * shape[at + 1] + index[at + 1], *index[at + 2 :]]
+        partial = self.fold(op, self.element(operand, joined, origin), shape, first)
+        total = self.fold(op, partial.at(*loop_index(partial.shape)), partial.shape, second)
+        self.regions[node] = Region(total.buffer, node.shape, dense_strides(node.shape))
+
+    def fold(self, op: Reduction, value: Expr, shape: Shape, axes: tuple[int, ...]) -> Region:
+        kept = tuple(1 if at in axes else size for at, size in enumerate(shape))
+        out = Region.fresh(ArrayType(value.dtype, kept))
+        place = _stretched(out, shape).at(*loop_index(shape))
+        self.steps.append(Loop(shape, [Store(place, value)], op, axes))
+        return out
 
     def product(self, node: Node) -> None:
         *batch, rows, columns = node.shape
-        a, b = (_stretched(self.region(x), (*batch, *x.shape[-2:])) for x in node.inputs)
+        if self.product_of_windows(node):
+            return
+        a, b = (_stretched(self.factor(x), (*batch, *x.shape[-2:])) for x in node.inputs)
         self.regions[node] = out = Region.fresh(node.type)
         if node.dtype.kind == "f" and not {0, 1} & {rows, columns, a.shape[-1]} and 0 not in batch:
             self.steps.append(Product([a, b], [out]))
         else:  # no element is reused, or there is no tile for the dtype
             self.steps.append(sum_of_products(a, b, out))
+
+    def factor(self, node: Node) -> Region:
+        """A product reads either layout of a matrix, so a transpose need not move anything."""
+        waits = self.program.for_caches and node in self.weight and node not in self.regions
+        if waits and node.op is permute and len(node.shape) - 1 in node.attrs["to"][-2:]:
+            return _view(self.region(node.inputs[0]), permute, node.attrs["to"])
+        return self.region(node)
+
+    def product_of_windows(self, node: Node) -> bool:
+        (a, b), (*batch, rows, columns) = node.inputs, node.shape
+        if not (
+            self.program.for_caches
+            and b in self.unfolded
+            and b not in self.regions
+            and b.shape[:-2] == tuple(batch)
+            and node.dtype.kind == "f"
+            and unfolding.is_worth_turning(rows, a.shape[-1], columns)
+        ):
+            return False
+        source, path = self.unfolded[b]
+        found = unfolding.transposed(self.region(source), path)
+        if found is None:
+            return False
+        tables = Buffer(INDEX, columns), Buffer(INDEX, a.shape[-1])
+        self.program.constants.update(zip(tables, (found.rows, found.columns)))
+        self.regions[node] = out = Region.fresh(node.type)
+        factor = _stretched(self.region(a), (*batch, *a.shape[-2:]))
+        self.steps.append(Product([found.region, _turned(factor)], [_turned(out)], tables))
+        return True
 
     def call(self, node: Node) -> None:
         self.steps.append(Call([self.region(x) for x in node.inputs], self.results(node), node))
@@ -345,7 +391,15 @@ def window(region: Region, path: Path) -> Region | None:
     return layout and Region(region.buffer, *layout)
 
 
-def _stretched(region: Region, shape: Shape) -> Region:
-    shown = window(region, (Hop(broadcast, shape),))
+def _view(region: Region, op: View, to: object) -> Region:
+    shown = window(region, (Hop(op, to),))
     assert shown is not None
     return shown
+
+
+def _stretched(region: Region, shape: Shape) -> Region:
+    return _view(region, broadcast, shape)
+
+
+def _turned(region: Region) -> Region:
+    return _view(region, permute, transposed(len(region.shape)))

@@ -28,7 +28,7 @@ def schedule(graph: Graph, renders: Callable[[Node], bool], in_bands: bool = Tru
     """`renders` says whether the renderer has code for a node that does arithmetic."""
     inputs = [Region.fresh(node.type, node.attrs.get("strides")) for node in graph.inputs]
     outputs = [Region.fresh(node.type) for node in graph.outputs]
-    program = Program([region.buffer for region in inputs], graph.symbols, outputs)
+    program = Program([region.buffer for region in inputs], graph.symbols, outputs, in_bands)
     wanted = (*graph.outputs, *graph.writes.values())
     placement, values = _Block(program, renders).run(graph, inputs, wanted, own=set())
     for value, target in zip(values, outputs):

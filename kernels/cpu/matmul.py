@@ -1,12 +1,13 @@
 """Renders a matrix product: a tile of results stays in registers while a packed panel streams by.
 
 A task is one panel of columns for one block of rows. The left operand is read in place, with any
-strides. At the edges, columns are masked and the last row is repeated.
+strides or from tables of offsets. At the edges, columns are masked and the last row is repeated.
 """
 
 from typing import Any
 
 from stillframe.ir.sizes import Size, example, product
+from stillframe.ir.types import INDEX
 from stillframe.kernels.cpu.builder import Module, Value
 from stillframe.kernels.cpu.kernel import Kernel
 from stillframe.kernels.cpu.pool import thread_count
@@ -26,7 +27,7 @@ class Matmul:
     def __init__(self, module: Module, step: Product, in_parts: bool = False) -> None:
         (self.a, self.b), (self.c,) = step.operands, step.results
         *batch, m, n = self.c.shape
-        depth, self.dtype = self.a.shape[-1], self.c.buffer.dtype
+        depth, self.dtype, self.offsets = self.b.shape[-2], self.c.buffer.dtype, step.offsets
         self.lanes = module.target.vector_bytes // self.dtype.itemsize
         needed = _ceil_div(max(example(n), 1), self.lanes)
         vectors = _even_share(needed, module.target.registers // 8)
@@ -36,9 +37,10 @@ class Matmul:
         if not isinstance(n, int) or narrow <= _TOLERABLE_WASTE * needed:
             narrow = 0
         self.is_even = n == (panels * vectors - narrow) * self.lanes
-        blocks = _blocks(
-            example(m), example(product(batch)) * panels, 1 if in_parts else thread_count()
-        )
+        threads = 1 if in_parts else thread_count()
+        # Loops share out rows too, so a tall product finds its rows on the core that made them.
+        is_tall = example(m) >= 2 * example(n)
+        blocks = _blocks(example(m), example(product(batch)) * (1 if is_tall else panels), threads)
         work = m * depth * max(1, vectors * self.lanes // blocks // 2)
         self.kernel = code = Kernel(module, product(batch) * panels * blocks, work, in_parts)
 
@@ -52,8 +54,8 @@ class Matmul:
         )
         self.panel = code.reserve(self.dtype, _DEPTH * vectors * self.lanes)
         with code.loop(*code.bounds) as task:
-            block, task = task % blocks, task / blocks
             panel, task = task % panels, task / panels
+            block, task = task % blocks, task / blocks
             self.batch: list[Value] = []
             for size in reversed(batch):
                 self.batch.insert(0, task % code.size(size))
@@ -74,11 +76,15 @@ class Matmul:
         code = self.kernel
         self.rows, self.columns = self._tile_rows(vectors), vectors * self.lanes
         height = _ceil_div(self.m, blocks * self.rows) * self.rows
-        top = block * height
+        top = self.top = block * height
+        if self.offsets:
+            self.sums = code.reserve(self.dtype, (height + self.lanes) * self.columns)
         bottom = code.smaller(top + height, self.m)
         step = self.n if isinstance(self.n, int) else panels * self.columns
         with code.loop(left * self.lanes, self.n, step) as column:
             self._panel_product(top, bottom, column)
+            if self.offsets:
+                self._store_transposed(bottom, column)
 
     def _at(self, region: Region, row: Any, column: Any) -> Value:
         code = self.kernel
@@ -116,11 +122,9 @@ class Matmul:
                 )
 
     def _pack_transposed(self, first: Value, count: Value, column: Value) -> None:
-        """Columns are contiguous, as in `x @ w.T`. Turn square blocks over in registers."""
+        """Columns are contiguous, as in `x @ w.T`."""
         code, lanes = self.kernel, self.lanes
         even = isinstance(self.depth, int) and self.depth % lanes == 0
-        low = [lane // 2 + lane % 2 * lanes for lane in range(lanes)]
-        high = [pick + lanes // 2 for pick in low]
         with code.loop(0, self.columns, lanes) as start, code.loop(0, count, lanes) as k:
             mask = None if even else code.first_lanes(count - k, lanes)
             block = []
@@ -129,11 +133,29 @@ class Matmul:
                     self.b, first + k, code.smaller(column + start + lane, self.n - 1)
                 )
                 block.append(code.load(source, self.dtype, lanes, mask))
-            for _ in range(lanes.bit_length() - 1):
-                pairs = zip(block[: lanes // 2], block[lanes // 2 :])
-                block = [code.shuffle(a, b, picks) for a, b in pairs for picks in (low, high)]
-            for lane, vector in enumerate(block):
+            for lane, vector in enumerate(_turn(block)):
                 code.store(vector, self._in_panel(k + lane, start))
+
+    def _in_sums(self, row: Value, column: Any) -> Value:
+        return self.kernel.offset(self.sums, (row - self.top) * self.columns + column, self.dtype)
+
+    def _store_transposed(self, bottom: Value, column: Value) -> None:
+        code, lanes = self.kernel, self.lanes
+        with code.loop(0, self.columns, lanes) as start, code.loop(self.top, bottom, lanes) as row:
+            mask = code.first_lanes(bottom - row, lanes)
+            block = [
+                code.load(self._in_sums(row + lane, start), self.dtype, lanes)
+                for lane in range(lanes)
+            ]
+            for lane, vector in enumerate(_turn(block)):
+                with code.when(column + start + lane < self.n):
+                    code.store(vector, self._at(self.c, row, column + start + lane), mask)
+
+    def _in_left(self, axis: int, index: Value) -> Any:
+        """How far a row, or a column, of the left operand is from the first."""
+        if self.offsets:
+            return self.kernel.load(self.kernel.address(self.offsets[axis], index), INDEX)
+        return index * self.kernel.size(self.a.strides[axis - 2])
 
     def _tile(self, top: Value, column: Value, first: Value, count: Value) -> None:
         code, starts = self.kernel, range(0, self.columns, self.lanes)
@@ -145,13 +167,17 @@ class Matmul:
         def cells() -> Any:
             for row, sums in zip(rows, tile):
                 for start, mask, total in zip(starts, self.masks, sums):
-                    yield total, self._at(self.c, row, column + start), mask
+                    if self.offsets:
+                        yield total, self._in_sums(row, start), None
+                    else:
+                        yield total, self._at(self.c, row, column + start), mask
 
         if not isinstance(self.depth, int) or self.depth > _DEPTH:
             with code.when(first > 0):
                 for total, place, mask in cells():
                     total.set(code.load(place, self.dtype, self.lanes, mask))
-        lefts = [self._at(self.a, row, first) for row in rows]
+        corner = self._at(self.a, 0, 0)
+        lefts = [code.offset(corner, self._in_left(0, row), self.dtype) for row in rows]
         with code.loop(0, count) as k:
             rights = [
                 code.load(self._in_panel(k, at), self.dtype, self.lanes)
@@ -161,7 +187,7 @@ class Matmul:
                 )
                 for at, mask in zip(starts, self.masks)
             ]
-            along = k * code.size(self.a.strides[-1])
+            along = self._in_left(1, first + k)
             for left, sums in zip(lefts, tile):
                 factor = code.load(code.offset(left, along, self.dtype), self.dtype)
                 factor = code.splat(factor, self.lanes)
@@ -171,6 +197,17 @@ class Matmul:
             code.store(total.get(), place, mask)
 
 
+def _turn(block: list[Value]) -> list[Value]:
+    """Transpose a square of vectors in registers."""
+    code, lanes = block[0].code, len(block)
+    low = [lane // 2 + lane % 2 * lanes for lane in range(lanes)]
+    high = [pick + lanes // 2 for pick in low]
+    for _ in range(lanes.bit_length() - 1):
+        pairs = zip(block[: lanes // 2], block[lanes // 2 :])
+        block = [code.shuffle(a, b, picks) for a, b in pairs for picks in (low, high)]
+    return block
+
+
 def _even_share(total: Size, most: int) -> int:
     """A piece of at most `most` that cuts `total` with the least waste in the fewest pieces."""
     share: int = _ceil_div(total, _ceil_div(total, most)) if isinstance(total, int) else most
@@ -178,7 +215,7 @@ def _even_share(total: Size, most: int) -> int:
 
 
 def _blocks(rows: int, panels: int, threads: int) -> int:
-    """How many to cut the rows into: each packs its panel again, but no thread should be idle."""
+    """How many to cut the rows into. Each packs its panels again, but no thread should be idle."""
     blocks = max(1, rows // _TALLEST)
     while (
         panels * blocks % threads and panels * blocks < 8 * threads and rows // blocks > _SHORTEST

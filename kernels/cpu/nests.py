@@ -16,7 +16,17 @@ from stillframe.kernels.axes import Axis, accesses, collapse, suitability
 from stillframe.kernels.cpu.builder import Function, Module, Value
 from stillframe.kernels.cpu.kernel import Emitter, Kernel
 from stillframe.kernels.cpu.pairs import PART_OF
-from stillframe.kernels.loops import Affine, Apply, Expr, Literal, Loop, Place, Position, Store
+from stillframe.kernels.loops import (
+    Affine,
+    Apply,
+    Expr,
+    Literal,
+    Loop,
+    Place,
+    Position,
+    Store,
+    subexpressions,
+)
 
 PARTIALS = 64  # the most pieces that a reduction of a whole array is cut into
 _SHORT_STEPS = (1, -1, 2, 3, 4)  # which are worth loading whole and shuffling
@@ -107,7 +117,7 @@ class Nest:
         self, axes: Sequence[Axis], index: Mapping[int, Value]
     ) -> Iterator[tuple[dict[int, Value], _Lanes]]:
         """Emits the loops over `axes`, pausing for the body of whole vectors, then of the rest."""
-        if not axes or self.loop.ordered:
+        if not axes or (self.loop.ordered and not self._is_row(axes[-1])):
             with self._loops(axes, index) as inner:
                 yield inner, _Lanes()
             return
@@ -115,6 +125,15 @@ class Nest:
             if axes[-1] is self.outer:
                 self.kernel.multiple = self._lane_count(self.outer)
             yield from self._along(axes[-1], outer, *self._bounds(axes[-1]))
+
+    def _is_row(self, axis: Axis) -> bool:
+        """Whether a scatter writes consecutive elements along this axis, whatever its indices."""
+        ((place, _, _),) = self.loop.stores
+        indices = (each for index, _ in place.indirect for each in subexpressions(index))
+        varying = (each.position for each in indices if isinstance(each, Place | Position))
+        return place.position.strides[axis.number] == 1 and not any(
+            at.strides[axis.number] != 0 for at in varying
+        )
 
     def _along(
         self, axis: Axis, outer: Mapping[int, Value], start: Any, stop: Any

@@ -80,7 +80,8 @@ def describe(step: Step) -> str:
         kind = step.fold.name if step.fold else "loop"
         return f"{kind} {_bracketed(step.shape)}"
     if isinstance(step, Product):
-        return " @ ".join(_bracketed(region.shape) for region in step.operands)
+        (*batch, rows, _), right = step.results[0].shape, step.operands[1].shape
+        return f"{_bracketed((*batch, rows, right[-2]))} @ {_bracketed(right)}"
     if isinstance(step, Call):
         attrs = step.node.attrs
         return f"call {attrs.get('function') or attrs.get('exchange') or step.node.op}"

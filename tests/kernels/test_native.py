@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import stillframe as sf
+import stillframe.nn.functional as F
 from stillframe.kernels.scheduling import schedule
 from tests.conformance.compare import same
 
@@ -90,3 +91,82 @@ def test_rows_go_through_several_reductions_in_one_pass():
         x, shift = whole_numbers(*shape), whole_numbers(*shape[1:])
         written = x.copy()
         assert same((normalised(x, shift), x), (compiled(written, shift), written)) is None
+
+
+def steps_of(function, *arguments):
+    (graph,) = sf.explain(function, *arguments).graphs
+    steps = schedule(graph, lambda node: True).steps
+    return [each for step in steps for each in getattr(step, "steps", [step])]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("columns", [49, 65, 80, 196, 208])
+def test_panels_of_two_widths(columns, dtype):
+    a, b = whole_numbers(70, 600, dtype=dtype), whole_numbers(600, columns, dtype=dtype)
+    for right in (b, np.asfortranarray(b)):
+        with sf.translation_cache():
+            product = sf.to_static(lambda a, b: a @ b, full_graph=True)(a, right)
+        np.testing.assert_array_equal(product, a @ b, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "options"),
+    [
+        ((5, 7, 13, 11), (19, 7, 3, 3), {"padding": 1}),
+        ((1, 70, 40, 33), (65, 70, 3, 3), {}),
+        ((3, 31, 29), (16, 3, 5, 3), {"stride": 2, "dilation": (1, 2)}),
+        ((2, 12, 9, 9), (26, 6, 3, 2), {"groups": 2}),
+    ],
+)
+def test_convolutions_read_their_windows_in_place(shape, filters, options):
+    def both_ways(x, weight):
+        x, weight = (sf.to_tensor(each, requires_grad=True) for each in (x, weight))
+        y = F.conv2d(x, weight, **options)
+        (y * y).sum().backward()
+        return y.detach(), x.grad, weight.grad
+
+    arguments = whole_numbers(*shape), whole_numbers(*filters)
+    assert any(getattr(step, "offsets", None) for step in steps_of(both_ways, *arguments))
+    compiled = sf.to_static(both_ways, full_graph=True)
+    for found, expected in zip(compiled(*arguments), both_ways(*arguments)):
+        np.testing.assert_array_equal(found.numpy(), expected.numpy(), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [
+        ((1024, 50), 0),
+        ((17, 65, 33), (0, 1)),
+        ((1, 9, 5, 30, 31), (1, 3, 4)),
+        ((400, 7, 9), (0, 2)),
+    ],
+)
+def test_reductions_over_leading_axes_take_two_stages(shape, axes):
+    def totals(x):
+        return (x * 2).sum(axes), x.max(axes, keepdims=True)
+
+    x = whole_numbers(*shape)
+    assert len(steps_of(totals, x)) == 4
+    compiled = sf.to_static(totals, full_graph=True)
+    for each in (x, x[:-1].copy() if len(x) > 1 else x, np.asfortranarray(x)):
+        assert same(totals(each), compiled(each)) is None
+
+
+@pytest.mark.parametrize("width", [1, 3, 8, 37])
+def test_scattered_rows_keep_their_order(width):
+    def scatter(x, y, at, rows):
+        x[at] = rows
+        np.add.at(y, at, rows)
+
+    at, rows = np.array([3, 0, 3, -1, 4, 3]), whole_numbers(6, width)
+    eager, native = ([np.ones((5, width)), np.ones((5, width))] for _ in range(2))
+    scatter(*eager, at, rows)
+    sf.to_static(scatter, full_graph=True)(*native, at, rows)
+    np.testing.assert_array_equal(native, eager)
+
+
+def test_masks_with_empty_and_full_blocks():
+    compiled = sf.to_static(lambda mask: np.flatnonzero(mask), full_graph=True)
+    for size in (0, 1, 63, 64, 65, 128, 1000):
+        for mask in (np.arange(size) % 200 > 130, np.ones(size, bool), np.arange(size) == size - 1):
+            np.testing.assert_array_equal(compiled(mask), np.flatnonzero(mask))
