@@ -18,11 +18,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--size", choices=WORK, default="usual", help="a tenth of the usual work, or ten times it")
     add("--odd", action="store_true", help="use sizes that fill no vector or tile")
     add("--dtype", choices=["float32", "float64"], default="float32")
+    add("--device", choices=["cpu", "cuda"], default="cpu")
     add(
         "--systems",
         type=lambda names: names.split(","),
         help=f"run only these beside the group's reference, with commas: {', '.join(SYSTEMS)}",
     )
+    add("--times-only", action="store_true", help="skip fresh processes and the machine's peak")
     add("--chart", metavar="FILE", help="draw the speed-ups of each group")
     return parser
 
@@ -41,15 +43,17 @@ def main(caches: str) -> int:
     for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(name, None)
     # A first call should include compiling, not a hit in the disk cache of an earlier run.
-    for name in ("STILLFRAME_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
+    for name in ("STILLFRAME_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUPY_CACHE_DIR"):
         os.environ.setdefault(name, os.path.join(caches, name))
-    from tools.bench import measure, report
+    import stillframe as sf
+    from tools.bench import fresh, measure, peak, report
     from tools.bench.groups import GROUPS
 
-    settings = Settings(WORK[options.size], options.odd, options.dtype)
+    settings = Settings(WORK[options.size], options.odd, options.dtype, options.device)
     chosen = {
         group: rows
         for group in GROUPS
+        if group.core or not settings.on_gpu
         if (
             rows := [
                 row
@@ -65,13 +69,24 @@ def main(caches: str) -> int:
             print(*(f"{group.name}/{row.name}: {row.description}" for row in rows), sep="\n")
         return 0
 
+    if settings.on_gpu:
+        try:
+            sf.zeros(1, device=settings.device)
+        except RuntimeError as error:
+            parser.error(str(error))
+
     measure.warm_allocator()
     print(report.heading(settings))
     results: dict[Group, list[Result]] = {group: [] for group in chosen}
     for group, rows in chosen.items():
+        systems = group.systems(options.systems)
         for row in rows:
             print(f"{group.name}/{row.name}: {row.description}", file=sys.stderr, flush=True)
-            results[group].append(measure.run(row, group.systems(options.systems), options.rounds))
+            results[group].append(result := measure.run(row, systems, options.rounds, settings))
+            if result.per_call and not options.times_only:
+                peak.add_rate(result, systems, options.rounds, settings)
+                if group.core and not settings.on_gpu:
+                    fresh.add_figures(result, settings)
         print(f"\n{report.render(group, results[group])}", flush=True)
     if options.chart:
         from tools.bench import chart

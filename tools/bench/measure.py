@@ -1,5 +1,6 @@
 """Checking and timing one row."""
 
+import contextlib
 import itertools
 import statistics
 import time
@@ -9,8 +10,8 @@ from typing import Any
 import numpy as np
 
 import stillframe as sf
-from tools.bench.peers import Unavailable
-from tools.bench.row import OURS, Call, Result, Row, Writing
+from tools.bench.peers import Unavailable, start_up, synchronised
+from tools.bench.row import OURS, Call, Result, Row, Settings, Writing
 
 ROUND_SECONDS = 0.1
 SETTLE_SECONDS = 0.03
@@ -22,17 +23,19 @@ def warm_allocator() -> None:
     np.ones(30 << 20, np.uint8)
 
 
-def run(row: Row, systems: Container[str], rounds: int) -> Result:
+def run(row: Row, systems: Container[str], rounds: int, settings: Settings) -> Result:
     result = Result(row)
     calls: dict[str, Call] = {}
     outputs: dict[str, list[Any]] = {}
+    setups = {system: setup for system, setup in row.setups.items() if system in systems}
+    for system in setups:
+        with contextlib.suppress(Exception):  # it will fail again below, where that is reported
+            start_up(system, settings)
     with sf.translation_cache() as cache:
-        for system, setup in row.setups.items():
-            if system not in systems:
-                continue
+        for system, setup in setups.items():
             try:
-                call = setup()
-                seconds, first = _once(call)
+                call = synchronised(system, setup()) if settings.on_gpu else setup()
+                seconds, first = once(call)
                 arrays = list(_arrays(first))
                 for _ in range(row.checked_calls - 1):
                     arrays += _arrays(call())
@@ -62,8 +65,10 @@ def _arrays(value: Any) -> Iterator[Any]:
     if isinstance(value, tuple | list):
         for item in value:
             yield from _arrays(item)
+    elif hasattr(value, "detach"):
+        yield value.detach().to("cpu").numpy().copy()
     elif value is not None:
-        yield np.array(value.detach().numpy() if hasattr(value, "detach") else value).copy()
+        yield np.array(value.get() if hasattr(value, "get") else value).copy()  # CuPy has `get`
 
 
 def _disagreements(row: Row, outputs: dict[str, list[Any]]) -> Iterator[str]:
@@ -109,7 +114,7 @@ def _settle(call: Call) -> float:
     return elapsed / count
 
 
-def _once(call: Call) -> tuple[float, Any]:
+def once(call: Call) -> tuple[float, Any]:
     ready = call.prepare() if isinstance(call, Writing) else call
     start = time.perf_counter()
     output = ready()
@@ -118,7 +123,7 @@ def _once(call: Call) -> tuple[float, Any]:
 
 def _repeatedly(call: Call, count: int) -> float:
     if isinstance(call, Writing):
-        return sum(_once(call)[0] for _ in range(count))
+        return sum(once(call)[0] for _ in range(count))
     start = time.perf_counter()
     for _ in itertools.repeat(None, count):
         call()

@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 OURS, ON_ARRAYS, AS_LAYER, OUR_EAGER = "stillframe", "on-arrays", "as-layer", "our-eager"
 UNBROKEN = "without-break"
 JAX, TORCH_COMPILE, TORCH_EAGER = "jax.jit", "torch.compile", "torch-eager"
-NUMPY, NUMBA, PYTHON = "numpy", "numba", "python"
+REDUCE_OVERHEAD, TRANSFORMERS = "reduce-overhead", "transformers"
+NUMPY, CUPY, NUMBA, PYTHON = "numpy", "cupy", "numba", "python"
+PEERS = (JAX, TORCH_COMPILE, REDUCE_OVERHEAD, TORCH_EAGER, TRANSFORMERS, CUPY)
 OUR_FORMS = (OURS, ON_ARRAYS, AS_LAYER, OUR_EAGER, UNBROKEN)
-SYSTEMS = (*OUR_FORMS, JAX, TORCH_COMPILE, TORCH_EAGER, NUMPY, NUMBA, PYTHON)
+SYSTEMS = (*OUR_FORMS, *PEERS, NUMPY, NUMBA, PYTHON)
+WARM = "warm-cache"  # only among first calls: ours, with its machine code already on disk
 
 WORK = {"small": 0.1, "usual": 1.0, "large": 10.0}
 
@@ -39,6 +42,19 @@ class Settings(NamedTuple):
     work: float = 1  # as a multiple of the usual
     odd: bool = False
     dtype: str = "float32"
+    device: str = "cpu"
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device == "cuda"
+
+    @property
+    def itemsize(self) -> int:
+        return 8 if self.dtype == "float64" else 4
+
+    @property
+    def torch_systems(self) -> tuple[str, ...]:
+        return (TORCH_COMPILE, *[REDUCE_OVERHEAD] * self.on_gpu, TORCH_EAGER)
 
     def size(self, usual: int, among: int = 1) -> int:
         """One of `among` sizes whose product is the amount of work."""
@@ -59,6 +75,10 @@ class Row:
     digest: Callable[[Any], Any] | None = None  # what to compare of each array, if not all of it
     breaks: int = 0  # how many graph breaks are expected
     settles: bool = True  # whether a translation after the checked calls is a problem
+    trains: bool = False  # whether it is a training step, whose peak memory is measured
+    # What a call cannot avoid. A row gives the one that limits it, if either does.
+    flops: int = 0
+    moved_bytes: int = 0
 
 
 @dataclass
@@ -66,15 +86,18 @@ class Result:
     row: Row
     first_call: dict[str, float] = field(default_factory=dict)
     per_call: dict[str, float] = field(default_factory=dict)  # the median over the rounds
+    peak_bytes: dict[str, float] = field(default_factory=dict)
+    peak_rate: float = 0  # the machine's, of the row's FLOPs or bytes, in a second
     absent: dict[str, str] = field(default_factory=dict)  # why a system has no time
     problems: list[str] = field(default_factory=list)
 
 
 class Speedup(NamedTuple):
-    """The time of the fastest of `peers` over the time of one of our forms."""
+    """The least figure among `peers` over that of one of our forms."""
 
     ours: str
     peers: tuple[str, ...]
+    figure: str = "per_call"  # which field of a Result is compared
 
     @property
     def rival(self) -> str:
@@ -84,12 +107,13 @@ class Speedup(NamedTuple):
     def title(self) -> str:
         return f"{self.rival} / {self.ours}"
 
-    def of(self, seconds: Mapping[str, float]) -> float | None:
-        theirs = [seconds[peer] for peer in self.peers if peer in seconds]
-        return min(theirs) / seconds[self.ours] if theirs and self.ours in seconds else None
+    def of(self, result: Result) -> float | None:
+        figures: Mapping[str, float] = getattr(result, self.figure)
+        theirs = [figures[peer] for peer in self.peers if peer in figures]
+        return min(theirs) / figures[self.ours] if theirs and self.ours in figures else None
 
     def by_row(self, results: Iterable[Result]) -> dict[str, float]:
-        return {each.row.name: ratio for each in results if (ratio := self.of(each.per_call))}
+        return {each.row.name: ratio for each in results if (ratio := self.of(each))}
 
 
 @dataclass(frozen=True)
@@ -100,6 +124,7 @@ class Group:
     speedups: tuple[Speedup, ...] = ()
     on_request: tuple[str, ...] = ()  # systems that run only when they are named
     notes: Callable[[Mapping[str, Result]], Iterable[str]] = lambda results: ()
+    core: bool = False  # it runs on the GPU too, and its first calls get processes of their own
 
     def systems(self, chosen: Iterable[str] | None) -> set[str]:
         wanted = set(SYSTEMS).difference(self.on_request) if chosen is None else chosen

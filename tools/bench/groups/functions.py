@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 import stillframe as sf
-from tools.bench.peers import Library, load_jax, pytorch, stillframe, torch_compile
+from tools.bench.peers import Library, compile_for, load, load_jax, pytorch, stillframe
 from tools.bench.row import (
+    CUPY,
     JAX,
+    NUMPY,
     ON_ARRAYS,
     OUR_EAGER,
     OURS,
-    TORCH_COMPILE,
-    TORCH_EAGER,
     Call,
     Row,
     Settings,
@@ -23,12 +23,12 @@ from tools.bench.row import (
 )
 
 
-def _setups(
+def setups_of(
     settings: Settings,
     inputs: Callable[[Any], Any],
     *,
     tensors: Callable[[Library], Any],
-    arrays: Callable[[], Any],
+    arrays: Callable[[Any], Any],
     jax: Callable[[Any], Any],
 ) -> Setups:
     """Each form makes a new function, so that no two systems share translations."""
@@ -36,34 +36,47 @@ def _setups(
     def arguments(convert: Any) -> list[Any]:
         return [convert(x.astype(settings.dtype)) for x in inputs(np.random.default_rng(0))]
 
-    def on_tensors(get: Callable[[], Library], compiler: Any = lambda function: function) -> Call:
-        return partial(compiler(tensors(get())), *arguments(get().tensor))
+    def on_tensors(get: Callable[[str], Library], compiler: Any = _unchanged) -> Call:
+        library = get(settings.device)
+        return partial(compiler(tensors(library)), *arguments(library.tensor))
+
+    def on_arrays(compiler: Any = _unchanged) -> Call:
+        xp = load(plain)
+        return partial(compiler(arrays(xp)), *arguments(xp.array))
 
     def on_jax() -> Call:
-        # With asynchronous dispatch off, the result is ready when the call returns.
-        module = load_jax(settings.dtype)
+        # With asynchronous dispatch off, a result on the CPU is ready when the call returns.
+        module = load_jax(settings)
         return partial(module.jit(jax(module)), *arguments(module.device_put))
 
+    plain = CUPY if settings.on_gpu else NUMPY
     return {
         OURS: partial(on_tensors, stillframe, sf.to_static),
-        ON_ARRAYS: lambda: partial(sf.to_static(arrays()), *arguments(np.array)),
+        ON_ARRAYS: partial(on_arrays, sf.to_static),
         OUR_EAGER: partial(on_tensors, stillframe),
         JAX: on_jax,
-        TORCH_COMPILE: partial(on_tensors, pytorch, torch_compile),
-        TORCH_EAGER: partial(on_tensors, pytorch),
+        **{
+            system: partial(on_tensors, pytorch, partial(compile_for, system))
+            for system in settings.torch_systems
+        },
+        plain: on_arrays,
     }
 
 
-def _normal(*shapes: tuple[int, ...]) -> Callable[[Any], Any]:
+def _unchanged(function: Any) -> Any:
+    return function
+
+
+def normal(*shapes: tuple[int, ...]) -> Callable[[Any], Any]:
     return lambda rng: [rng.standard_normal(shape) for shape in shapes]
 
 
 def tiny(settings: Settings) -> Row:
-    def form(_: Any = None) -> Any:
+    def form(_: Any) -> Any:
         return lambda x, y: x * y + 1
 
     shape = (settings.fixed(3), settings.size(4))
-    setups = _setups(settings, _normal(shape, shape), tensors=form, arrays=form, jax=form)
+    setups = setups_of(settings, normal(shape, shape), tensors=form, arrays=form, jax=form)
     return Row("tiny", f"x * y + 1 on {math.prod(shape)} elements", setups)
 
 
@@ -94,7 +107,7 @@ def solver(settings: Settings) -> Row:
 
         return solve
 
-    setups = _setups(settings, inputs, tensors=form, arrays=form, jax=jax_form)
+    setups = setups_of(settings, inputs, tensors=form, arrays=lambda xp: form(), jax=jax_form)
     description = f"x = a @ x + b on {size} unknowns, until x stops changing"
     return Row("solver", description, setups, tolerance=3 * limit)
 
@@ -104,10 +117,10 @@ def activations(settings: Settings) -> Row:
         F, exp = library.F, library.top.exp
         return lambda x: F.gelu(x, approximate="tanh") * F.sigmoid(x) + exp(-x * x)
 
-    def arrays() -> Any:
+    def arrays(xp: Any) -> Any:
         def chain(x: Any) -> Any:
-            gelu = 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-            return gelu / (1 + np.exp(-x)) + np.exp(-x * x)
+            gelu = 0.5 * x * (1 + xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+            return gelu / (1 + xp.exp(-x)) + xp.exp(-x * x)
 
         return chain
 
@@ -115,8 +128,9 @@ def activations(settings: Settings) -> Row:
         return lambda x: jax.nn.gelu(x) * jax.nn.sigmoid(x) + jax.numpy.exp(-x * x)
 
     shape = (settings.size(3072), settings.fixed(1024))
-    setups = _setups(settings, _normal(shape), tensors=tensors, arrays=arrays, jax=jax_form)
-    return Row("activations", f"GELU, sigmoid and exp on {shape}", setups)
+    setups = setups_of(settings, normal(shape), tensors=tensors, arrays=arrays, jax=jax_form)
+    moved = 2 * math.prod(shape) * settings.itemsize
+    return Row("activations", f"GELU, sigmoid and exp on {shape}", setups, moved_bytes=moved)
 
 
 def norm_softmax(settings: Settings) -> Row:
@@ -136,11 +150,12 @@ def norm_softmax(settings: Settings) -> Row:
 
         return work
 
-    inputs = _normal(shape, shape, shape[1:], shape[1:])
-    setups = _setups(
-        settings, inputs, tensors=tensors, arrays=lambda: form(np), jax=lambda jax: form(jax.numpy)
+    inputs = normal(shape, shape, shape[1:], shape[1:])
+    setups = setups_of(
+        settings, inputs, tensors=tensors, arrays=form, jax=lambda jax: form(jax.numpy)
     )
-    return Row("norm-softmax", f"add, layer norm and softmax on {shape}", setups)
+    moved = 3 * math.prod(shape) * settings.itemsize
+    return Row("norm-softmax", f"add, layer norm and softmax on {shape}", setups, moved_bytes=moved)
 
 
 def forces(settings: Settings) -> Row:
@@ -154,11 +169,12 @@ def forces(settings: Settings) -> Row:
         return pull
 
     count = settings.size(1024, among=2)
-    setups = _setups(
+    setups = setups_of(
         settings,
         lambda rng: rng.random((4, count)),
         tensors=lambda library: form(library.top),
-        arrays=lambda: form(np),
+        arrays=form,
         jax=lambda jax: form(jax.numpy),
     )
-    return Row("forces", f"forces between all pairs of {count} bodies, summed by row", setups)
+    description = f"forces between all pairs of {count} bodies, summed by row"
+    return Row("forces", description, setups, flops=18 * count**2)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import stillframe as sf
-from tools.bench.peers import Library, pytorch, stillframe, torch_compile
+from tools.bench.peers import Library, compile_for, pytorch, stillframe
 from tools.bench.row import OUR_EAGER, OURS, TORCH_COMPILE, TORCH_EAGER, Call, Row, Settings, Setups
 
 Shape = tuple[int, ...]
@@ -96,8 +96,7 @@ def _setup(case: Case, shape: Shape, dtype: str, system: str) -> Call:
         leaves.append(x)
     forward = partial(case.apply, layer)
     incoming = library.tensor(rng.standard_normal(tuple(forward(x).shape)).astype(dtype))
-    if system == TORCH_COMPILE:
-        forward = torch_compile(forward)
+    forward = compile_for(system, forward)
 
     def both_ways() -> Any:
         for leaf in leaves:

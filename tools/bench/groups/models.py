@@ -19,6 +19,11 @@ def _labelled(*shape: int) -> Any:
     return lambda rng: (rng.standard_normal(shape), rng.integers(CLASSES, size=shape[0]))
 
 
+def _step_flops(products: list[int], trains_input: bool = False) -> int:
+    """From each layer's forward multiply-adds. Backward repeats them for weights and for inputs."""
+    return 2 * (3 * sum(products) - (0 if trains_input else products[0]))
+
+
 def mlp(settings: Settings, name: str, widths: tuple[int, ...], batch: int) -> Row:
     sizes = (*(settings.size(width, among=3) for width in widths), CLASSES)
     batch = settings.size(batch, among=3)
@@ -35,8 +40,9 @@ def mlp(settings: Settings, name: str, widths: tuple[int, ...], batch: int) -> R
             x = _linear(params, str(2 * at), jax.nn.relu(x) if at else x)
         return x
 
-    problem = Problem(build, forward, _labelled(batch, sizes[0]), settings.dtype)
-    return training.row(name, f"{'-'.join(map(str, sizes))}, batch {batch}", problem)
+    problem = Problem(build, forward, _labelled(batch, sizes[0]), settings)
+    flops = _step_flops([batch * m * n for m, n in itertools.pairwise(sizes)])
+    return training.row(name, f"{'-'.join(map(str, sizes))}, batch {batch}", problem, flops)
 
 
 def lstm(settings: Settings) -> Row:
@@ -69,7 +75,7 @@ def lstm(settings: Settings) -> Row:
         (last, _), _ = jax.lax.scan(cell, (jnp.zeros((batch, hidden), x.dtype),) * 2, driven)
         return _linear(params, "head", last)
 
-    problem = Problem(build, forward, _labelled(batch, steps, features), settings.dtype)
+    problem = Problem(build, forward, _labelled(batch, steps, features), settings)
     return training.row("lstm", f"{hidden} units, {steps} time steps, batch {batch}", problem)
 
 
@@ -94,9 +100,14 @@ def cnn(settings: Settings) -> Row:
             x = x[:, : 2 * half, : 2 * half].reshape(batch, half, 2, half, 2, -1).max((2, 4))
         return _linear(params, "7", x.transpose(0, 3, 1, 2).reshape(batch, -1))
 
-    problem = Problem(build, forward, _labelled(batch, 1, side, side), settings.dtype)
+    problem = Problem(build, forward, _labelled(batch, 1, side, side), settings)
     description = f"{narrow} and {wide} filters on {side} by {side} pixels, batch {batch}"
-    return training.row("cnn", description, problem)
+    products = [
+        9 * narrow * side**2,
+        9 * narrow * wide * (side // 2) ** 2,
+        wide * (side // 4) ** 2 * CLASSES,
+    ]
+    return training.row("cnn", description, problem, batch * _step_flops(products))
 
 
 def transformer(settings: Settings) -> Row:
@@ -162,4 +173,7 @@ def transformer(settings: Settings) -> Row:
         return tokens[:, :-1].copy(), tokens[:, 1:].flatten()
 
     description = f"{blocks} blocks of width {width}, {length} tokens, batch {batch}"
-    return training.row("transformer", description, Problem(build, forward, text, settings.dtype))
+    # For one token, which attends to half of the text on average.
+    products = [blocks * width * (12 * width + length + 1), width * vocabulary]
+    flops = batch * length * _step_flops(products, trains_input=True)
+    return training.row("transformer", description, Problem(build, forward, text, settings), flops)

@@ -9,16 +9,15 @@ import numpy as np
 
 import stillframe as sf
 from stillframe import optim
-from tools.bench.peers import Library, load_jax, pytorch, stillframe, torch_compile, weights
+from tools.bench.peers import Library, compile_for, load_jax, pytorch, stillframe, weights
 from tools.bench.row import (
     AS_LAYER,
     JAX,
     OUR_EAGER,
     OURS,
-    TORCH_COMPILE,
-    TORCH_EAGER,
     Call,
     Row,
+    Settings,
     Setups,
 )
 
@@ -33,13 +32,13 @@ class Problem(NamedTuple):
     # The same model in JAX: (jax, weights by name, x). Matrices come transposed, for `x @ w`.
     forward: Callable[[Any, dict[str, Any], Any], Any]
     batch: Callable[[Any], tuple[Any, Any]]  # inputs and labels, from a random generator
-    dtype: str
+    settings: Settings
 
     def batches(self, convert: Any) -> Any:
         """An endless stream. The first batch repeats, so that early losses show the updates."""
         rng = np.random.default_rng(1)
         pairs = [
-            (convert(x.astype(self.dtype) if x.dtype.kind == "f" else x), convert(y))
+            (convert(x.astype(self.settings.dtype) if x.dtype.kind == "f" else x), convert(y))
             for x, y in (self.batch(rng) for _ in range(BATCHES))
         ]
         return itertools.cycle([pairs[0], pairs[0], pairs[0], *pairs])
@@ -57,8 +56,9 @@ def _step(opt: Any, loss_of: Any) -> Any:
 
 
 def _ours(problem: Problem, form: str) -> Call:
-    library = stillframe()
-    model, batches = library.model(problem.build, problem.dtype), problem.batches(library.tensor)
+    library = stillframe(problem.settings.device)
+    model = library.model(problem.build, problem.settings.dtype)
+    batches = problem.batches(library.tensor)
     opt = optim.Adam(model.parameters(), LR, (BETA1, BETA2), EPS)
     forward, cross_entropy = (
         sf.to_static(model) if form == AS_LAYER else model,
@@ -70,9 +70,10 @@ def _ours(problem: Problem, form: str) -> Call:
     return lambda: step(*next(batches))
 
 
-def _torch(problem: Problem, compiled: bool) -> Call:
-    library = pytorch()
-    model, batches = library.model(problem.build, problem.dtype), problem.batches(library.tensor)
+def _torch(problem: Problem, system: str) -> Call:
+    library = pytorch(problem.settings.device)
+    model = library.model(problem.build, problem.settings.dtype)
+    batches = problem.batches(library.tensor)
     # The fused optimizer is one library call, which leaves the model and the loss to compile.
     opt = library.top.optim.Adam(model.parameters(), LR, (BETA1, BETA2), EPS, fused=True)
     cross_entropy = library.F.cross_entropy
@@ -80,12 +81,12 @@ def _torch(problem: Problem, compiled: bool) -> Call:
     def loss_of(x: Any, y: Any) -> Any:
         return cross_entropy(model(x), y)
 
-    step = _step(opt, torch_compile(loss_of) if compiled else loss_of)
+    step = _step(opt, compile_for(system, loss_of))
     return lambda: step(*next(batches))
 
 
 def _jax(problem: Problem) -> Call:
-    jax = load_jax(problem.dtype)
+    jax = load_jax(problem.settings)
     jnp, each = jax.numpy, jax.tree.map
 
     def loss_of(params: Any, x: Any, y: Any) -> Any:
@@ -110,9 +111,9 @@ def _jax(problem: Problem) -> Call:
         return weight if name.startswith("embedding") else weight.T
 
     step, batches = jax.jit(update, donate_argnums=0), problem.batches(jnp.array)
-    initial = weights(problem.build, problem.dtype)
+    initial = weights(problem.build, problem.settings.dtype)
     params = {name: jnp.array(native_layout(name, weight)) for name, weight in initial.items()}
-    count = jnp.zeros((), problem.dtype)
+    count = jnp.zeros((), problem.settings.dtype)
     state = params, each(jnp.zeros_like, params), each(jnp.zeros_like, params), count
 
     def call() -> Any:
@@ -123,9 +124,9 @@ def _jax(problem: Problem) -> Call:
     return call
 
 
-def row(name: str, description: str, problem: Problem) -> Row:
+def row(name: str, description: str, problem: Problem, flops: int = 0) -> Row:
     setups: Setups = {form: partial(_ours, problem, form) for form in (OURS, AS_LAYER, OUR_EAGER)}
     setups[JAX] = partial(_jax, problem)
-    setups[TORCH_COMPILE] = partial(_torch, problem, compiled=True)
-    setups[TORCH_EAGER] = partial(_torch, problem, compiled=False)
-    return Row(name, f"a training step; {description}", setups, checked_calls=8)
+    setups |= {each: partial(_torch, problem, each) for each in problem.settings.torch_systems}
+    description = f"a training step; {description}"
+    return Row(name, description, setups, checked_calls=8, trains=True, flops=flops)
