@@ -75,7 +75,8 @@ def _advanced(f, u, v, h, dt, viscosity):
 
 @program(lambda rng, n: (n(30), n(20), *np.zeros((3, n(64), n(64)))))
 def driven_cavity(steps, sweeps, u, v, p):
-    h, dt = 2 / (u.shape[0] - 1), 0.001
+    h = 2 / (u.shape[0] - 1)
+    dt = min(0.001, 2 * h * h)  # on a fine grid a longer step would be unstable
     for _ in range(steps):
         source = (u[1:-1, 2:] - u[1:-1, :-2] + v[2:, 1:-1] - v[:-2, 1:-1]) / (2 * h * dt)
         _pressure(p, source, h, sweeps)
