@@ -1,13 +1,11 @@
-"""Buffer planning: writes become stores again, and temporaries share an arena."""
+"""Buffer placement: a graph's writes become stores in place again."""
 
-import bisect
-from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 
-from stillframe.ir.sizes import Size, example, is_local
+from stillframe.ir.sizes import example, is_local
 from stillframe.ir.types import dense_strides
-from stillframe.kernels.loops import Bands, Buffer, Loop, Program, Region, Step, copy_loop, flatten
+from stillframe.kernels.loops import Bands, Buffer, Loop, Region, Step, copy_loop
 
 _WORTH_MOVING = 256  # bytes; fewer are copied
 
@@ -102,48 +100,3 @@ def _initial_copies(step: Step) -> list[Loop]:
         for base, new in seeds
         if new.memory is not base.buffer.memory
     ]
-
-
-def plan_arena(program: Program) -> None:
-    """Give each temporary a slot, which others take over once it is dead.
-
-    Single elements, and buffers whose size is found only as the program runs, get none.
-    """
-    fixed = {*program.inputs, *program.constants, *(region.buffer for region in program.outputs)}
-    steps = list(flatten(program.steps))
-    born: defaultdict[int, list[Buffer]] = defaultdict(list)
-    last_use: dict[Buffer, int] = {}
-    for at, step in enumerate(steps):
-        for buffer in (each.memory for each in step.writes()):
-            planned = buffer.size != 1 and program.is_known(buffer.size)
-            if planned and buffer not in fixed and buffer not in last_use:
-                born[0 if buffer.roams else at].append(buffer)
-                last_use[buffer] = at
-        for buffer in (each.memory for each in (*step.reads(), *step.writes())):
-            if buffer in last_use:
-                last_use[buffer] = len(steps) if buffer.roams else at
-
-    dying: defaultdict[int, list[int]] = defaultdict(list)
-    free_fixed: list[tuple[int, int]] = []  # (bytes, slot), smallest first
-    free_symbolic: defaultdict[Size, list[int]] = defaultdict(list)
-    for at in range(len(steps)):
-        for buffer in born[at]:
-            size = buffer.size * buffer.dtype.itemsize
-            fit = (
-                bisect.bisect(free_fixed, (size, -1)) if isinstance(size, int) else len(free_fixed)
-            )
-            if fit < len(free_fixed):
-                slot = free_fixed.pop(fit)[1]
-            elif free_symbolic[size]:
-                slot = free_symbolic[size].pop()
-            else:
-                slot = len(program.slots)
-                program.slots.append(size)
-            program.slot_of[buffer] = slot
-            dying[last_use[buffer]].append(slot)
-        for slot in dying[at]:
-            size = program.slots[slot]
-            if isinstance(size, int):
-                bisect.insort(free_fixed, (size, slot))
-            else:
-                free_symbolic[size].append(slot)

@@ -10,6 +10,7 @@ from stillframe.ir.ops.indexing import scatter
 from stillframe.ir.ops.sources import constant
 from stillframe.ir.ops.views import afresh, update
 from stillframe.ir.sizes import Size, Symbol, product, symbols_in
+from stillframe.kernels.arena import plan_arena
 from stillframe.kernels.banding import band
 from stillframe.kernels.loops import (
     Barrier,
@@ -21,7 +22,6 @@ from stillframe.kernels.loops import (
     Seed,
 )
 from stillframe.kernels.lowering import Lowering
-from stillframe.kernels.memory import plan_arena
 
 
 def schedule(graph: Graph, renders: Callable[[Node], bool], in_bands: bool = True) -> Program:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from stillframe.ir.graph import Node
 from stillframe.ir.ops.sources import constant, literal
 from stillframe.runtime import devices
+from stillframe.runtime.array import Array
 from stillframe.runtime.functions import creation
 from stillframe.runtime.functions.library import by_numpy
 from stillframe.runtime.functions.table import as_shape
@@ -41,6 +42,8 @@ def to_tensor(
     elif devices.is_array(data):
         device = devices.device_of(data) if device is None else device
         data = devices.move(data, devices.parse(device))
+    elif hasattr(data, "__array__") and not isinstance(data, np.generic | Array):
+        data = devices.move(np.asarray(data), devices.parse(device))  # PyTorch's, or pandas'
     return _make(device, requires_grad, lambda like: copy_of(as_array(data, like, dtype).detach()))
 
 

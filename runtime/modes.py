@@ -88,6 +88,9 @@ class Recording:
     def before_change(self, tensor: Any) -> None:
         """A Tensor's `grad` or `requires_grad` is about to change."""
 
+    def forget_grad(self, tensor: Any) -> None:
+        """The `grad` that an input had when the trace began is replaced, unread."""
+
     def read_grad(self, tensor: Any) -> Any:
         """The `grad` that an input had when the trace began."""
         raise NotImplementedError

@@ -98,6 +98,8 @@ class Tensor(NDArrayLike):
                 raise ValueError(f"a gradient of {_type(value)} does not fit a {_type(self)}")
         if self._traced:
             open_recording().before_change(self)
+        if self._grad is UNREAD:
+            open_recording().forget_grad(self)
         self._grad, self._grad_present = value, None
 
     @property
@@ -309,8 +311,10 @@ class Tensor(NDArrayLike):
 
     # Leaving
 
-    def to(self, device: str) -> Tensor:
-        """This tensor on `device`: itself, if it is there already."""
+    def to(self, device: Any) -> Any:
+        """This tensor on a device, or in a dtype: itself, if it is so already."""
+        if isinstance(device, type | np.dtype):
+            return self.astype(device, copy=False)
         target = devices.parse(device)
         if target == self.device:
             return self

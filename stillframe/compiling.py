@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar, overload
 
+from stillframe.kernels.cpu.threads import thread_count
 from stillframe.nn import Layer
 from stillframe.runtime import backends
 from stillframe.tracer import markers
@@ -53,6 +54,7 @@ def to_static(
     options = Options("native" if backend is None else backend, bool(full_graph))
     if options.backend not in backends.BACKENDS:
         raise ValueError(f'unknown backend {backend!r}: use "native" or "array"')
+    thread_count()  # a bad setting is the user's error, which tracing would take for one of ours
     again = functools.partial(
         to_static, backend=backend, full_graph=full_graph, input_spec=input_spec
     )

@@ -13,7 +13,7 @@ from stillframe.tracer import markers
 from stillframe.tracer.code import decoder
 from stillframe.tracer.reports import Location
 from stillframe.tracer.sites import Compilation, Options, Records
-from stillframe.tracer.translator import Jump
+from stillframe.tracer.translator import AS_WRITTEN, Jump
 
 
 class TranslationCache(Records):
@@ -128,6 +128,8 @@ def compiled(
             return function(*args, **kwargs)
         result = site.run(function, args, kwargs)
         while type(result) is Jump:
+            if result is AS_WRITTEN:
+                return function(*args, **kwargs)
             site, values = result
             result = site.run(*values)
         return result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from stillframe.runtime.promotion import FreeFloat
 from stillframe.runtime.tensor import UNREAD, Tensor
 from stillframe.tracer.kinds import is_a
 from stillframe.tracer.script import tuple_of
-from stillframe.tracer.values import NUMBERS, Ref, unsupported
+from stillframe.tracer.values import NUMBERS, Ref, same_constant, unsupported
 from stillframe.tracer.world import World
 
 
@@ -40,6 +41,7 @@ class Inputs(Recording):
         self.arrays: dict[Any, Input] = {}  # by storage
         self.numbers: dict[str, Node] = {}  # by the expression that makes a 0-d array of one
         self.changed: dict[int, Tensor] = {}  # the input Tensors whose attributes were set
+        self.cleared: list[str] = []  # Tensors whose old `grad` can be freed before the graph runs
         self.plain_guards: dict[str, list[str]] = {}  # that `backends.matcher` can do, by array
         self._extents: dict[int, Symbolic] = {}  # by example: equal sizes are taken to stay equal
 
@@ -74,7 +76,8 @@ class Inputs(Recording):
             )
         self.use_device(device)
         dtype = script.constant(real.dtype)
-        same_dtype = f"{data}.dtype is {dtype} or {data}.dtype == {dtype}"
+        same = f"{script.constant(same_constant)}({data}.dtype, {dtype})"
+        same_dtype = f"{data}.dtype is {dtype} or {same}"
         script.require(same_dtype, f"{label}.dtype == {real.dtype}")
         free = self.world.history.declared.get(id(ref.value), ())
         shape = self._sizes(real.shape, f"{data}.shape", f"{label}.shape", 1, free)
@@ -223,6 +226,10 @@ class Inputs(Recording):
             entry.distinct = True
             self.changed[id(tensor)] = tensor
 
+    def forget_grad(self, tensor: Any) -> None:
+        if not self.op_count:  # so nothing can fail first, and leave Python to find it gone
+            self.cleared.append(self.world.outside[id(tensor)].ref.expr)
+
     def read_grad(self, tensor: Any) -> Any:
         ref = self.world.outside[id(tensor)].ref
         grad = self.world.use(
@@ -273,5 +280,7 @@ def disjoint(written: Sequence[Any], read: Sequence[Any]) -> bool:
         changed = set(map(id, owners[: len(written)]))
         if len(changed) == len(written) and changed.isdisjoint(map(id, owners[len(written) :])):
             return True
-    overlaps = devices.namespace(devices.device_of(written[0])).may_share_memory
+    overlaps = devices.array_module(written[0]).may_share_memory
+    if type(written[0]) is np.ndarray:  # whose test can tell apart the columns of one matrix
+        overlaps = functools.partial(overlaps, max_work=1000)
     return not any(overlaps(a, b) for at, a in enumerate(written) for b in arrays[at + 1 :])

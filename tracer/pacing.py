@@ -36,7 +36,7 @@ class Pacing:
         saving = _saving(graph) - _BREAK
         self._segments.setdefault(first, []).append(_Segment(last, saving))
         self._loops[first] = set(_loops_around(start))
-        rest = self._best_path(last, first, frozenset())
+        rest = self._best_path(last, first) if self._loops[first] else None
         if rest is None or saving + rest[0] >= 0:
             return False
         shared = [
@@ -47,15 +47,18 @@ class Pacing:
         self._slow.update(shared[:1])
         return bool(shared)
 
-    def _best_path(
-        self, start: Hashable, goal: Hashable, seen: frozenset[Hashable]
-    ) -> tuple[float, frozenset[Hashable]] | None:
+    def _best_path(self, start: Hashable, goal: Hashable) -> tuple[float, list[Hashable]] | None:
         """The saving along a way from one break to another, and the breaks on it."""
-        if start == goal:
-            return 0, seen
-        for end, saving in sorted(self._segments.get(start, ()), key=lambda each: -each.saving):
-            if end not in seen and (rest := self._best_path(end, goal, seen | {start})):
-                return saving + rest[0], rest[1]
+        pending: list[tuple[Hashable, float, list[Hashable]]] = [(start, 0, [])]
+        seen = set()
+        while pending:
+            here, saving, path = pending.pop()
+            if here == goal:
+                return saving, path
+            if here not in seen:
+                seen.add(here)
+                onward = sorted(self._segments.get(here, ()), key=lambda each: each.saving)
+                pending += ((end, saving + more, [*path, here]) for end, more in onward)
         return None
 
 

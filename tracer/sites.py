@@ -6,7 +6,8 @@ import itertools
 import logging
 import traceback
 import warnings
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from stillframe.ir.graph import Graph
@@ -27,7 +28,7 @@ from stillframe.tracer.reports import (
 )
 from stillframe.tracer.script import Script
 from stillframe.tracer.specs import Declaration
-from stillframe.tracer.translator import Jump, Translation, Translator
+from stillframe.tracer.translator import AS_WRITTEN, Jump, Translation, Translator
 from stillframe.tracer.world import History
 
 MOST_TRANSLATIONS = 32  # at one site
@@ -64,6 +65,7 @@ class Compilation:
         self.entry = Site(self, (), raising=False)
         self.has_warned, self.has_arrays = options.is_quiet, False
         self.pacing = Pacing()
+        self.translations: Counter[Hashable] = Counter()
         self._last_rest = 1
         self._pauses: dict[Any, Pause] = {}
         self._reported: set[GraphBreak] = set()
@@ -125,6 +127,9 @@ class Site:
 
     def __init__(self, owner: Compilation, positions: tuple[Position, ...], raising: bool) -> None:
         self.owner, self.positions, self.raising = owner, positions, raising
+        # Recursion reaches one instruction with ever new stacks, which then share one limit.
+        is_recursive = len({id(each.program.code) for each in positions}) < len(positions)
+        self._account: Hashable = positions[-1].key if is_recursive else self
         self.where = locate(positions, owner.where)
         self.pause_at = owner.pause_at
         self.history = History()
@@ -147,8 +152,8 @@ class Site:
         failures = [script.first_failure(values) for script in self.scripts]
         if None in failures:  # another thread has just made it
             return self.run
-        if len(self.scripts) == MOST_TRANSLATIONS:
-            self._give_up(str(failures[-1]))
+        if owner.translations[self._account] == MOST_TRANSLATIONS:
+            self._give_up(str(failures[-1]) if failures else "the depth of recursion")
             return None
         script = Script(len(values))
         translation = self._translate(values, script)
@@ -169,6 +174,7 @@ class Site:
             counted.insert(0, f"{script.constant(owner.rest_if_pointless)}()")
         self.run = script.finish(self.where[2], counted, otherwise=self.run)
         self.scripts.append(script)
+        owner.translations[self._account] += 1
         if translation.end and owner.pacing.add(self.positions, translation.end, translation.graph):
             owner.leave_slow_loops(self.where)
         if script.first_failure(values) is not None:  # something it read changes by itself
@@ -211,10 +217,9 @@ class Site:
         warnings.warn_explicit(message, category, *self.where[:2])
 
     def in_python(self, *values: Any) -> Any:
-        """Run the function, or the rest of the innermost paused frame, untraced."""
+        """Have the function, or the rest of the innermost paused frame, run untraced."""
         if not self.positions:
-            function, args, kwargs = values
-            return function(*args, **kwargs)
+            return AS_WRITTEN
         remaining = iter(values)
         frames = [position.frame(remaining) for position in self.positions]
         if self.raising:

@@ -23,7 +23,7 @@ from stillframe.tracer import semantics
 from stillframe.tracer.code import operations
 from stillframe.tracer.code.frames import Frame, Position, Request, handled_error
 from stillframe.tracer.code.instructions import Kind
-from stillframe.tracer.code.resume import while_handling
+from stillframe.tracer.code.resume import perform, while_handling
 from stillframe.tracer.inputs import disjoint
 from stillframe.tracer.interpreter import Stopped, Tracer
 from stillframe.tracer.kinds import is_a
@@ -39,6 +39,10 @@ class Jump(tuple[Any, tuple[Any, ...]]):
     """What a translation returns at a break: the site to continue at, and its values."""
 
     __slots__ = ()
+
+
+# Asks the wrapper to call the function itself, so that recursion takes no frames but the wrapper's.
+AS_WRITTEN = Jump()
 
 
 class Start(Protocol):
@@ -134,7 +138,8 @@ class Translator:
         rebuild.finish()
         graph = backends.prepare(outputs.finish())
         t.require_distinct()
-        running = self._run_graph(graph, outputs) if graph.roots else []
+        running = self._check_errstate() if t.inputs.op_count or graph.roots else []
+        running += self._run_graph(graph, outputs) if graph.roots else []
         body = [*running, *outputs.after, *rebuild.lines, *effects, *rebuild.after_effects, *last]
         unconfirmed = cause is not None and cause.kind == "error"
         return Translation(
@@ -206,16 +211,27 @@ class Translator:
 
         return ending
 
+    def _hand_over(self) -> str:
+        values = ", ".join(self.script.parameters)
+        return f"return {self.script.constant(self.start.in_python)}({values})"
+
+    def _check_errstate(self) -> list[str]:
+        constant = self.script.constant
+        usual = f"{constant(errstate.current)}() is {constant(errstate.DEFAULT)}"
+        return [f"if not ({usual} or {constant(errstate.is_lenient)}()): {self._hand_over()}"]
+
     def _run_graph(self, graph: Graph, outputs: Outputs) -> list[str]:
         script, constant, inputs = self.script, self.script.constant, self.t.inputs
         run = backends.build(graph, self.backend, inputs.device or devices.CPU)
-        in_python = f"return {constant(self.start.in_python)}({', '.join(script.parameters)})"
-        again = in_python
+        in_python = again = self._hand_over()
+        careful = errstate.undoing(run, [graph.inputs.index(node) for node in graph.writes])
         if communicates(graph):
-            run, values = collective.journaled(run), ", ".join(script.parameters)
+            run, careful = map(collective.journaled, (run, careful))
+            values = ", ".join(script.parameters)
             again = f"return {constant(_replay)}({constant(self.start.in_python)}, {values})"
-        usual = f"{constant(errstate.current)}() is {constant(errstate.DEFAULT)}"
-        lines = [f"if not ({usual} or {constant(errstate.is_lenient)}()): {in_python}"]
+        chosen, lines = constant(run), list[str]()
+        if graph.writes:
+            chosen = f"({constant(careful)} if {constant(errstate.warnings_raise)}() else {chosen})"
         written = [each.data for each in outputs.written]
         others = [each.data for each in inputs.arrays.values() if each.data not in set(written)]
         apart, spared = "matches", []
@@ -242,8 +258,9 @@ class Translator:
         return [
             *lines,
             *outputs.before,
+            *(f"{tensor}._grad = None" for tensor in inputs.cleared),
             "try:",
-            f"  outputs = {constant(run)}({', '.join(arguments)})",
+            f"  outputs = {chosen}({', '.join(arguments)})",
             f"except {constant(GraphFailed)}:",
             "  outputs = None",
             f"if outputs is None: {again}",
@@ -255,6 +272,8 @@ def _replay(in_python: Callable[..., Any], *values: Any) -> Any:
     """Go on until past the exchanges that a failed graph has made, which may be in outer frames."""
     with collective.replaying() as is_behind:
         result = in_python(*values)
+        if result is AS_WRITTEN:
+            return perform(*values)
         while type(result) is Jump and is_behind():
             site, values = result
             result = site.run(*values)

@@ -232,8 +232,10 @@ def is_builtin_type(kind: type) -> bool:
 
 
 def same_constant(a: Any, b: Any) -> bool:
-    """Equality that tells -0.0 from 0.0, and finds NaN equal to itself."""
+    """Equality that tells -0.0 from 0.0, and finds a NaN equal to one of its own sign."""
     if type(a) is not type(b):
         return False
     by_text = is_a(a, float | complex | np.inexact | range | frozenset)
+    if is_nan(a) and any(np.signbit([a.real, a.imag]) != np.signbit([b.real, b.imag])):
+        return False
     return repr(a) == repr(b) if by_text else bool(a == b)

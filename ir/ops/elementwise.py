@@ -122,7 +122,8 @@ def _absolute(k: Emitter, x: Element) -> Element:
     infinite = (a == math.inf) | (b == math.inf)
     large, small = k.where(a < b, b, a), k.where(infinite, 0, k.where(a < b, a, b))
     ratio = small / k.where(large == 0, 1, large)
-    return k.where(infinite, math.inf, large * k.call("sqrt", 1 + ratio * ratio))
+    square = k.call("fma", ratio, ratio, k.const(1, ratio.dtype))
+    return k.where(infinite, math.inf, large * k.call("sqrt", square))
 
 
 add = _arithmetic(

@@ -31,8 +31,8 @@ def llvm_type(dtype: DType, lanes: int = 1) -> str:
 
 
 def _arithmetic(real: str, signed: str, unsigned: str = "") -> tuple[Any, Any]:
-    def apply(code: Function, a: Any, b: Any) -> Value:
-        a, b = code.unify(a, b)
+    def apply(code: Function, left: Any, right: Any) -> Value:
+        a, b = code.unify(left, right)
         if a.dtype == INDEX and b.name == _NEUTRAL.get(signed):
             return a  # which keeps the address of a single element constant, and it in a register
         name = real if a.dtype in FLOATS else signed if a.dtype.kind == "i" else unsigned or signed

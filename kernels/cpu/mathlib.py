@@ -3,7 +3,7 @@
 from stillframe.kernels.cpu import elementary
 from stillframe.kernels.cpu.builder import Function, Value
 
-_INSTRUCTIONS = ("sqrt", "fabs", "floor", "ceil", "trunc", "rint", "copysign")
+_INSTRUCTIONS = ("sqrt", "fabs", "floor", "ceil", "trunc", "rint", "copysign", "fma")
 _VECTOR_FORMS = elementary.FORMS
 
 

@@ -10,7 +10,7 @@ from stillframe.ir.sizes import Size, example, product
 from stillframe.ir.types import INDEX
 from stillframe.kernels.cpu.builder import Module, Value
 from stillframe.kernels.cpu.kernel import Kernel
-from stillframe.kernels.cpu.pool import thread_count
+from stillframe.kernels.cpu.threads import thread_count
 from stillframe.kernels.loops import Product, Region
 
 _DEPTH = 512  # of a panel, which then fits the level 2 cache with room to spare

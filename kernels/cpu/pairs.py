@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -39,7 +40,11 @@ class Pair:
 
     def __mul__(self, other: Pair) -> Pair:
         a, b, c, d = self.real, self.imag, other.real, other.imag
-        return Pair(a * c - b * d, a * d + b * c)
+        if max(self.lanes, other.lanes) == 1:
+            return Pair(a * c - b * d, a * d + b * c)
+        # NumPy's loops for arrays fuse just these, and a fractal shows each last bit.
+        fused = functools.partial(self.code.intrinsic, "fmuladd", a)
+        return Pair(fused(c, -(b * d)), fused(d, b * c))
 
     def __truediv__(self, other: Pair) -> Pair:
         """Smith's method, which is NumPy's: scale by the larger part of the divisor."""

@@ -5,35 +5,22 @@ the back, so nobody waits for a thread to wake, and each core tends to see the s
 Chunks do not depend on the number of threads, so neither do results.
 """
 
-import os
 import sys
 
 from stillframe.ir.types import BOOL, INDEX
 from stillframe.kernels.cpu.builder import INT, POINTER, Function, Module, Operand, Value, Variable
 from stillframe.kernels.cpu.target import FAULT_BITS
+from stillframe.kernels.cpu.threads import MOST_THREADS
 
 # A waiting thread polls for some 50 microseconds, and then offers its core to others between polls.
 # A worker sleeps after a few milliseconds of that: once woken, it may at first share a core.
 _SPINS, _YIELDS = 100_000, 10_000
 _YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
-_MOST_WORKERS = 255
 _HALF = 32  # `queue` holds the next chunk in its upper half, and the end in its lower half
 
 _FIELDS = "busy started kernel arguments count grain faults _ queue _ _ _ _ _ _ _ done".split()
 _WORKERS_AT = 24  # then a (sleeping, lock) pair for each
-STATE_WORDS = _WORKERS_AT + 2 * _MOST_WORKERS
-
-
-def thread_count() -> int:
-    setting = os.environ.get("STILLFRAME_NUM_THREADS", "")
-    if not setting:
-        usable = (
-            len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        )
-        return min(usable or 1, _MOST_WORKERS + 1)
-    if not setting.isdecimal() or not 1 <= int(setting) <= _MOST_WORKERS + 1:
-        raise ValueError(f"STILLFRAME_NUM_THREADS must be from 1 to 256, not {setting!r}")
-    return int(setting)
+STATE_WORDS = _WORKERS_AT + 2 * MOST_THREADS
 
 
 class _PoolCode(Function):

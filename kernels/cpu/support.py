@@ -12,6 +12,7 @@ from stillframe.ir.types import BOOL, INDEX
 from stillframe.kernels.cpu import pool
 from stillframe.kernels.cpu.builder import BYTE, INT, POINTER, Function, Module, Value
 from stillframe.kernels.cpu.target import FAULT_BITS, host, link
+from stillframe.kernels.cpu.threads import thread_count
 from stillframe.kernels.executable import GraphFailed
 
 ALIGNMENT = 64
@@ -58,7 +59,7 @@ def faults(code: Function, action: str = "fetestexcept") -> Value:
 def symbols() -> dict[str, int]:
     """The helpers' addresses. They are compiled at first use, and stay until the process ends."""
     module = Module(host())
-    pool.define(module, pool.thread_count() - 1)
+    pool.define(module, thread_count() - 1)
     for name in ("ndarray", "graph_failed", "spare_arena"):
         module.declarations[name] = f"@{name} = external global i64"
     for define in (

@@ -76,7 +76,8 @@ def host() -> Target:
 @functools.lru_cache(maxsize=1)
 def _linker(generation: int) -> Any:
     """A linker keeps some 10 KB of each library that it has unloaded, so they are replaced."""
-    return llvm.create_lljit_compiler(host().machine())
+    # The older linker maps code and constants apart, and aborts if that is by more than 2 GB.
+    return llvm.create_lljit_compiler(host().machine(), use_jit_link=True)
 
 
 _library_numbers = itertools.count()

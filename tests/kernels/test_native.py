@@ -115,7 +115,7 @@ def test_panels_of_two_widths(columns, dtype):
         ((5, 7, 13, 11), (19, 7, 3, 3), {"padding": 1}),
         ((1, 70, 40, 33), (65, 70, 3, 3), {}),
         ((3, 31, 29), (16, 3, 5, 3), {"stride": 2, "dilation": (1, 2)}),
-        ((2, 12, 9, 9), (26, 6, 3, 2), {"groups": 2}),
+        ((2, 12, 19, 9), (26, 6, 3, 2), {"groups": 2}),
     ],
 )
 def test_convolutions_read_their_windows_in_place(shape, filters, options):
@@ -170,3 +170,15 @@ def test_masks_with_empty_and_full_blocks():
     for size in (0, 1, 63, 64, 65, 128, 1000):
         for mask in (np.arange(size) % 200 > 130, np.ones(size, bool), np.arange(size) == size - 1):
             np.testing.assert_array_equal(compiled(mask), np.flatnonzero(mask))
+
+
+def test_temporaries_of_several_sizes_share_the_arena():
+    def shrinking(x):
+        for _ in range(4):
+            x = np.concatenate([x[::2], x[1::4]]) if len(x) > 2000 else np.concatenate([x, x, x])
+        return x.sum()
+
+    x = whole_numbers(2400)
+    (graph,) = sf.explain(shrinking, x).graphs
+    assert sum(schedule(graph, lambda node: True).slots) < 8 * (1800 + 5400 + 4050 + 100)
+    assert sf.to_static(shrinking, full_graph=True)(x) == shrinking(x)

@@ -121,3 +121,34 @@ def test_the_size_is_capped(folder, monkeypatch):
     for number in range(20):
         disk.cached(str(number), lambda: bytes(1000))
     assert 3000 < sum(path.stat().st_size for path in folder.iterdir()) <= 5000
+
+
+SCATTERED = """
+import ctypes, mmap, numpy as np, stillframe as sf
+x = np.ones(100, np.float32)
+sf.to_static(lambda x: x + 1)(x)
+c = ctypes.CDLL(None)
+c.mmap.restype = ctypes.c_void_p
+c.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+reserve = lambda size: c.mmap(None, size, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+large = [reserve(3 << 30) for _ in range(40)]
+while reserve(4096) > min(large):
+    pass
+for start in large:
+    c.munmap(ctypes.c_void_p(start + 8192), ctypes.c_size_t(4096))
+print(np.allclose(sf.to_static(lambda x: np.tanh(x) * 3.7)(x), np.tanh(x) * 3.7))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="relies on how Linux places mappings")
+def test_code_is_linked_where_free_pages_are_far_apart():
+    assert subprocess.check_output([sys.executable, "-c", SCATTERED], text=True) == "True\n"
+
+
+@pytest.mark.skipif("+fma" not in target.host().features, reason="NumPy's rounding varies")
+def test_complex_arithmetic_has_numpys_last_bits():
+    def fractal(z):
+        return z * z[::-1], z**2 + z, abs(z)
+
+    parts = np.random.default_rng(0).standard_normal(600)
+    assert_parity(fractal, lambda: (parts.view(complex),), exact=True)

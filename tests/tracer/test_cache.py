@@ -327,3 +327,49 @@ def test_a_function_without_arrays_backs_off_and_stays_right(cache):
     assert log == [n % 50 for n in range(300)]
     assert cache.translate_count + cache.hit_count < 10
     assert_array_equal(g([X, X], log), 2 * X * X)
+
+
+def test_many_branches_on_data_are_translated_quickly():
+    scope, lines = {}, (f"    if x[{at}] > 0.5: y = y + {at}\n" for at in range(40))
+    exec(f"def f(x, y):\n{''.join(lines)}    return y", scope)
+    compiled = sf.to_static(scope["f"], "array")
+    for x in np.random.default_rng(0).random((10, 40)):
+        assert compiled(x, np.ones(1)) == scope["f"](x, np.ones(1))
+
+
+def quicksort(a):
+    if len(a) <= 1:
+        return a
+    return np.concatenate([quicksort(a[a < a[0]]), a[a == a[0]], quicksort(a[a > a[0]])])
+
+
+def test_recursion_through_a_break_has_one_limit():
+    compiled = sf.to_static(quicksort, "array")
+    with sf.translation_cache() as cache, pytest.warns(sf.TranslationLimitWarning):
+        for a in np.random.default_rng(0).random((4, 60)):
+            assert compiled(a).tolist() == sorted(a)
+    assert cache.translate_count <= 64
+
+
+def test_deep_recursion_takes_one_more_frame_a_call():
+    @sf.to_static(backend="array")
+    def count(x, n):
+        return x if n == 0 else count(x, n - 1) + 1
+
+    with warnings.catch_warnings(action="ignore", category=sf.TranslationLimitWarning):
+        assert count(np.zeros(1), 300) == 300
+
+
+def test_guards_tell_apart_what_compares_equal():
+    sign, total = sf.to_static(lambda x, k: np.copysign(x, k)), sf.to_static(lambda x: x.sum())
+    assert [sign(np.ones(1), k).item() for k in (np.nan, -np.nan)] == [1, -1]
+    assert [total(np.ones(2, code)).dtype.char for code in "ql"] == ["q", "l"]
+
+
+def test_columns_of_one_matrix_do_not_overlap(python_runs):
+    def add(a, b):
+        a += b
+
+    matrix = np.arange(80.0).reshape(40, 2)
+    sf.to_static(add, full_graph=True)(matrix[:, 0], matrix[:, 1])
+    assert matrix.tolist() == [[4 * row + 1, 2 * row + 1] for row in range(40)] and not python_runs

@@ -182,3 +182,39 @@ def test_a_guarded_division_does_not_warn(size):
 @pytest.mark.parametrize("size", [2, 3, 5, 7, 9, 35])
 def test_unused_lanes_do_not_warn(size):
     assert_parity(lambda x: ((x / 72).max(), (x / 72)[::2] / 3), lambda: (np.arange(float(size)),))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_warning_that_raises_does_so_at_its_own_line(backend, python_runs):
+    def careful(x, log):
+        log.append("before")
+        try:
+            y = np.log(x)
+        except RuntimeWarning:
+            return None
+        x += 1
+        return y
+
+    compiled, x, log = sf.to_static(careful, backend), np.arange(3.0), []
+    with warnings.catch_warnings(action="error"):
+        assert compiled(x + 1, []) is not None and not python_runs
+        assert compiled(x, log) is None
+    assert (x.tolist(), log) == ([0, 1, 2], ["before"])
+
+
+def test_errstate_raises_for_a_value_that_nothing_uses():
+    def is_safe(x):
+        try:
+            1 / x
+        except FloatingPointError:
+            return False
+        return True
+
+    with np.errstate(divide="raise"):
+        assert not sf.to_static(is_safe)(np.arange(3.0))
+
+
+def test_a_bad_number_of_threads_is_the_users_error(monkeypatch):
+    monkeypatch.setenv("STILLFRAME_NUM_THREADS", "0")
+    with pytest.raises(ValueError, match="STILLFRAME_NUM_THREADS must be from 1"):
+        sf.to_static(lambda x: x)

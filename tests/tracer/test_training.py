@@ -1,5 +1,7 @@
 """Compiled training follows eager training, step for step."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -172,3 +174,37 @@ def test_each_call_keeps_its_own_saved_values(backend):
 
     compiled = sf.to_static(function, backend, full_graph=True)
     assert_same(gradients(thrice(compiled)), gradients(thrice(function)), "")
+
+
+def test_old_gradients_are_freed_before_the_step_runs():
+    weight = sf.ones(1_000_000, requires_grad=True)
+
+    @sf.to_static(full_graph=True)
+    def step():
+        weight.grad = None
+        (weight * weight).sum().backward()
+
+    step()
+    tracemalloc.start()
+    try:
+        step()
+        tracemalloc.reset_peak()
+        step()
+        assert tracemalloc.get_traced_memory()[1] < 1.5 * weight.nbytes
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_step_that_fails_before_clearing_keeps_the_gradients():
+    weight = sf.ones(3, requires_grad=True)
+    weight.grad = sf.ones(3)
+
+    @sf.to_static
+    def step(at):
+        loss = weight[at].sum()
+        weight.grad = None
+        loss.backward()
+
+    with pytest.raises(IndexError):
+        step(sf.to_tensor([7]))
+    assert weight.grad.tolist() == [1, 1, 1]

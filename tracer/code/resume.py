@@ -16,7 +16,7 @@ from stillframe.tracer.code.program import Program
 Caller = Callable[[Any, Any, Any], Any]  # (function, args, kwargs)
 
 
-def _perform(function: Any, args: Any, kwargs: Any) -> Any:
+def perform(function: Any, args: Any, kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
@@ -30,8 +30,8 @@ def _raise(function: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _stand_in(program: Program, scope: dict[str, Any], pc: int) -> Caller:
-    """`_perform`, in a frame that tracebacks, warnings and loggers take for the user's line."""
-    body = _raise if program.instructions[pc].arg is throw else _perform
+    """`perform`, in a frame that tracebacks, warnings and loggers take for the user's line."""
+    body = _raise if program.instructions[pc].arg is throw else perform
     code, template = program.code, Bytecode.from_code(body.__code__)
     template.filename, template.first_lineno = code.co_filename, code.co_firstlineno
     template.name, template.qualname = code.co_name, code.co_qualname
@@ -43,7 +43,7 @@ def _stand_in(program: Program, scope: dict[str, Any], pc: int) -> Caller:
 
 def caller(positions: Sequence[Position]) -> Caller:
     """Makes a call from inside stand-ins for these frames."""
-    outermost, *inner = [_stand_in(p.program, p.globals, p.pc) for p in positions] or [_perform]
+    outermost, *inner = [_stand_in(p.program, p.globals, p.pc) for p in positions] or [perform]
 
     def call(*request: Any) -> Any:
         for stand_in in reversed(inner):
