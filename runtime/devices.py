@@ -1,5 +1,6 @@
 """Devices: "cpu" is NumPy's memory, and "cuda:N" is CuPy's."""
 
+import contextlib
 import functools
 import importlib
 import re
@@ -16,7 +17,7 @@ def parse(device: str | None) -> str:
         return CPU
     if not isinstance(device, str) or not re.fullmatch(r"cuda(:\d+)?", device):
         raise ValueError(f'unknown device {device!r}: use "cpu", "cuda" or "cuda:N"')
-    return "cuda:0" if device == "cuda" else device
+    return f"cuda:{int(device.partition(':')[2] or 0)}"
 
 
 def namespace(device: str) -> Any:
@@ -27,7 +28,8 @@ def namespace(device: str) -> Any:
         return importlib.import_module("cupy")
     except ImportError as error:
         raise RuntimeError(
-            f"the device {device!r} needs CuPy: pip install cupy-cuda12x (or cupy-cuda13x)"
+            f"the device {device!r} needs CuPy: pip install cupy-cuda13x[ctk], or for a driver "
+            "that stops at CUDA 12, cupy-cuda12x[ctk]"
         ) from error
 
 
@@ -63,9 +65,14 @@ def numpy_twin(function: Any) -> Any:
 @functools.lru_cache(1)
 def _twins(cupy: Any) -> dict[int, Any]:
     twins: dict[int, Any] = {id(cupy.get_array_module): array_module}
-    for theirs, ours in ((cupy, np), (cupy.linalg, np.linalg), (cupy.fft, np.fft)):
+    for theirs, ours in (
+        (cupy, np),
+        (cupy.linalg, np.linalg),
+        (cupy.fft, np.fft),
+        (cupy.ufunc, np.ufunc),
+    ):
         for name, value in vars(theirs).items():
-            if callable(value) and vars(ours).get(name, value) is not value:
+            if callable(value) and name[0] != "_" and vars(ours).get(name, value) is not value:
                 twins[id(value)] = vars(ours)[name]
     return twins
 
@@ -82,13 +89,20 @@ def _number_of(cupy: Any, device: str) -> int:
     return number
 
 
+def using(device: str) -> Any:
+    """A context in which `device` is current. CuPy puts every result there, whatever it reads."""
+    if device == CPU:
+        return contextlib.nullcontext()
+    cupy = namespace(device)
+    return cupy.cuda.Device(_number_of(cupy, device))
+
+
 def run_on(device: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call `function(xp, ...)` with `device` current."""
     if device == CPU:
         return function(np, *args, **kwargs)
-    cupy = namespace(device)
-    with cupy.cuda.Device(_number_of(cupy, device)):
-        return function(cupy, *args, **kwargs)
+    with using(device):
+        return function(namespace(device), *args, **kwargs)
 
 
 def move(array: Any, device: str) -> Any:

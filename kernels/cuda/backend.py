@@ -27,10 +27,10 @@ from stillframe.kernels.loops import (
     Region,
     Repeat,
     Step,
-    flatten,
 )
 
 _ALIGNMENT = 256
+_FLAG = np.dtype(np.int32)  # at the start of the arena: whether a check has failed
 _MOST_BLOCKS = 1 << 16
 _MOST_RECORDINGS = 4  # each holds an arena
 
@@ -41,8 +41,7 @@ class CudaProgram:
         self.device, self.plan = device, Plan(graph, self.replays)
         self.kernels = device.load(self.plan.source, self.plan.names)
         self.constants = {
-            buffer: device.xp.asarray(np.frombuffer(data or bytes(1), np.uint8).copy())
-            for buffer, data in self.plan.program.constants.items()
+            buffer: device.constant(data) for buffer, data in self.plan.program.constants.items()
         }
         self.workspace = functools.lru_cache(_MOST_RECORDINGS)(lambda sizes, _: _Run(self, sizes))
         self.lock = threading.Lock()
@@ -64,19 +63,19 @@ class _Run:
         program, xp = self.plan.program, self.device.xp
         self.sizes: dict[Symbol, int] = dict(zip(program.symbols, sizes))
         self.memory = {buffer: (array, 0) for buffer, array in compiled.constants.items()}
-        written = (each.memory for step in flatten(program.steps) for each in step.writes())
-        external = {*program.inputs, *(region.buffer for region in program.outputs)}
-        small = [*self.plan.scratch, *({each for each in written if each.size == 1} - external)]
-        needs = [8, *program.slots, *(each.size * each.dtype.itemsize for each in small)]
-        rounded = (-(-self.size(need) // _ALIGNMENT) * _ALIGNMENT for need in needs)
-        *starts, end = itertools.accumulate(rounded, initial=0)
+        scratch = [self.size(each.size) * each.dtype.itemsize for each in self.plan.scratch]
+        needs = [_FLAG.itemsize, max(scratch, default=0), *map(self.size, self.plan.slots)]
+        rounded = (-(-need // _ALIGNMENT) * _ALIGNMENT for need in needs)
+        _, scratch_start, *starts, end = itertools.accumulate(rounded, initial=0)
         self.arena = xp.empty(end, np.uint8)
-        slots = program.slot_of | {each: at for at, each in enumerate(small, len(program.slots))}
-        self.memory |= {buffer: (self.arena, starts[1 + slot]) for buffer, slot in slots.items()}
-        self.failed = self.device.view(self.arena, 0, np.dtype(np.int32), (), ())
-        self.failed.fill(0)
+        self.memory |= dict.fromkeys(self.plan.scratch, (self.arena, scratch_start))
+        self.memory |= {b: (self.arena, starts[slot]) for b, slot in self.plan.slot_of.items()}
+        self.failed = self.device.view(self.arena, 0, _FLAG, (), ())
+        if self.plan.fails:
+            self.failed.fill(0)
         self.may_have_failed = False
         self.table = xp.empty(len(self.plan.table), np.int64) if compiled.replays else None
+        self.addresses: list[int] = []  # that the table holds
         self.recordings: dict[Step, Callable[[], None]] = {}
 
     def size(self, size: Any) -> Any:
@@ -94,7 +93,9 @@ class _Run:
         try:
             if self.table is not None:
                 addresses = [self.device.address(arrays[each]) for each in self.plan.table]
-                self.device.upload(self.table, np.array(addresses, np.int64))
+                if addresses != self.addresses:
+                    self.table.set(np.array(addresses, np.int64))
+                    self.addresses = addresses
             self._run(program.steps, may_record=self.table is not None)
             self._check()
             return tuple(
@@ -188,7 +189,7 @@ class _Run:
                 self._make_room(buffer)
             operands, results = ([*map(self._view, each)] for each in (step.operands, step.results))
             if isinstance(step, Product):
-                xp.matmul(*operands, out=results[0])
+                self.device.multiply(*operands, *results)
             elif isinstance(step, Compress):
                 found = xp.flatnonzero(*operands)
                 results[0][: len(found)] = found

@@ -1,8 +1,10 @@
-"""All that the back end asks of CuPy. Tests put an emulator in its place."""
+"""What the back end asks of CuPy, besides NumPy's functions."""
 
 from __future__ import annotations
 
 import importlib
+import math
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
@@ -14,6 +16,7 @@ from stillframe.ir.types import DType
 Kernel: TypeAlias = Callable[[int, int, Sequence[int]], None]
 
 OPTIONS = ("--fmad=false",)  # a product is rounded before it is added, as in eager code
+_WORTH_A_LAUNCH = 1 << 28  # multiplications
 
 
 class Device:
@@ -40,11 +43,22 @@ class Device:
         """An array on the memory of `owner`. The offset and the strides count bytes."""
         return self.xp.ndarray(shape, dtype, owner.data + offset, strides)
 
-    def upload(self, target: Any, values: Any) -> None:
-        target.set(values)
+    def constant(self, data: bytes) -> Any:
+        """It waits for the copy, since a later call may be on another stream."""
+        return self.xp.asarray(np.frombuffer(data or bytes(1), np.uint8).copy(), blocking=True)
+
+    def multiply(self, a: Any, b: Any, out: Any) -> None:
+        """CuPy widens a batch of float16 matrices. One at a time, they go to the tensor cores."""
+        if out.dtype == np.float16 and math.prod(out.shape[-2:]) * a.shape[-1] >= _WORTH_A_LAUNCH:
+            for at in np.ndindex(out.shape[:-2]):
+                self.xp.matmul(a[at], b[at], out=out[at])
+        else:
+            self.xp.matmul(a, b, out=out)
 
     def stream(self) -> Hashable:
-        return int(self.xp.cuda.get_current_stream().ptr)
+        """What tells the current stream from others. One handle means "this thread's own"."""
+        handle = self.xp.cuda.get_current_stream().ptr
+        return handle, handle == self.xp.cuda.runtime.streamPerThread and threading.get_ident()
 
     def record(self, launches: Callable[[], None]) -> Callable[[], None]:
         """A function that makes the same launches, as one CUDA graph. None is made now."""

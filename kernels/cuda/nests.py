@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,14 +12,22 @@ from stillframe.ir.op import Reduction
 from stillframe.ir.ops.elementwise import add
 from stillframe.ir.sizes import Size, example, product
 from stillframe.ir.types import INDEX, DType
-from stillframe.kernels.axes import Axis, collapse, suitability
+from stillframe.kernels.axes import Axis, accesses, collapse, suitability
 from stillframe.kernels.cuda.source import HALF, SINGLE, Code, Value, held_type
-from stillframe.kernels.loops import Affine, Apply, Buffer, Expr, Literal, Loop, Place, Position
+from stillframe.kernels.loops import (
+    Affine,
+    Apply,
+    Buffer,
+    Expr,
+    Literal,
+    Loop,
+    Place,
+    Position,
+    Store,
+)
 
 BLOCK, _WARP = 256, 32
 _ENOUGH_BLOCKS = 512  # to keep a large GPU busy
-_ATOMIC = {"f4": "float", "f8": "double", "i4": "int", "u4": "unsigned"}
-_ATOMIC |= dict.fromkeys(("i8", "u8"), "unsigned long long")
 
 
 class Launch(NamedTuple):
@@ -29,13 +38,15 @@ class Launch(NamedTuple):
     per_block: int
 
 
-def render(loop: Loop, new_code: Callable[[], Code]) -> tuple[list[Launch], list[Buffer]]:
-    """The launches, and any buffers that they need besides the loop's."""
+def render(loop: Loop, new_code: Callable[[], Code]) -> tuple[list[Launch], Buffer | None]:
+    """The launches, and any buffer that they need besides the loop's."""
     kept, folded = collapse(loop)
-    count, length = (product(axis.extent for axis in axes) for axes in (kept, folded))
+    if loop.ordered:
+        return _scatter(new_code, loop, kept)
     if loop.fold is None:
-        return [_map(new_code(), loop, kept, count)], []
+        return [_map(new_code(), kept, lambda body: body.run(loop.stores))], None
     (place, value, _), fold = loop.stores[0], loop.fold
+    count, length = (product(axis.extent for axis in axes) for axes in (kept, folded))
     along = bool(folded) and (not kept or suitability(loop, folded) >= suitability(loop, kept))
     team = _team(length, along)
     dtype = SINGLE if place.dtype == HALF else place.dtype
@@ -51,7 +62,7 @@ def render(loop: Loop, new_code: Callable[[], Code]) -> tuple[list[Launch], list
     blocks = -(-max(example(count), 1) * team // BLOCK)
     pieces = min(_ENOUGH_BLOCKS // blocks, example(length) // (16 * team))
     if pieces < 2 or not isinstance(count, int):
-        return [_Fold(new_code(), fold, dtype, team, along).run(count, length, term, finish)], []
+        return [_Fold(new_code(), fold, dtype, team, along).run(count, length, term, finish)], None
     partials = Buffer(dtype, count * pieces)
     first = _Fold(new_code(), fold, dtype, team, along).run(
         count, length, term, lambda code, task, x: code.store(partials, task, x), pieces
@@ -59,7 +70,7 @@ def render(loop: Loop, new_code: Callable[[], Code]) -> tuple[list[Launch], list
     second = _Fold(new_code(), fold, dtype, _team(pieces, True), along=True).run(
         count, pieces, lambda code, total, at: code.load(partials, at * count + total), finish
     )
-    return [first, second], [partials]
+    return [first, second], partials
 
 
 def _team(length: Size, along: bool) -> int:
@@ -76,29 +87,53 @@ def _unravel(code: Code, axes: Sequence[Axis], position: Any) -> dict[int, Any]:
     return index | {axis.number: position for axis in axes[:1]}
 
 
-def _map(code: Code, loop: Loop, axes: Sequence[Axis], count: Size) -> Launch:
-    """Writes to one place from several threads are atomic sums, or else one of them stays."""
-    place, value, _ = loop.stores[0]
-    adds = loop.ordered and isinstance(value, Apply) and value.op is add and value.args[0] == place
-    atomic = _ATOMIC.get(place.dtype.str[1:])
-    is_serial = adds and atomic is None
+def _map(code: Code, axes: Sequence[Axis], visit: Callable[[_Body], None]) -> Launch:
+    count = product(axis.extent for axis in axes)
     thread, threads = f"blockIdx.x * {BLOCK}LL + threadIdx.x", f"gridDim.x * {BLOCK}LL"
-    if is_serial:
-        code.emit("if (threadIdx.x) return;")
-    with code.loop(thread, code.extent(count), 1 if is_serial else threads) as position:
-        body = _Body(code, _unravel(code, axes, position))
-        if adds and atomic and isinstance(value, Apply):
-            element, term = (
-                code.element(place.buffer, body.position(place)),
-                body.value(value.args[1]),
-            )
-            code.emit(f"atomicAdd(({atomic}*)&{element}, ({atomic}){term});")
-        else:
-            for store in loop.stores:
-                body.known[store.place] = body.value(store.value)
-            for store in (store for store in loop.stores if not store.private):
-                body.store(store.place, body.known[store.place])
-    return Launch(code, 1 if is_serial else count, BLOCK)
+    with code.grid_loop(thread, code.extent(count), threads) as position:
+        visit(_Body(code, _unravel(code, axes, position)))
+    return Launch(code, count, BLOCK)
+
+
+def _scatter(
+    new_code: Callable[[], Code], loop: Loop, axes: Sequence[Axis]
+) -> tuple[list[Launch], Buffer | None]:
+    """Several threads may write to one place. All their sums count, or else the last write."""
+    ((place, value, _),) = loop.stores
+    if isinstance(value, Apply) and value.op is add and value.args[0] == place:
+        term = value.args[1]
+
+        def accumulate(body: _Body) -> None:
+            body.code.add_atomically(place.buffer, body.position(place), body.value(term))
+
+        return [_map(new_code(), axes, accumulate)], None
+
+    picks = [axis for axis in axes if place.position.strides[axis.number] == 0]
+    inputs = accesses(Loop(loop.shape, [Store(replace(place, indirect=()), value)]))
+    if all(at.strides[axis.number] == 0 for at in inputs for axis in picks):
+        return [_map(new_code(), axes, lambda body: body.run(loop.stores))], None
+
+    # For each row that is written, the last pick to name it is found first.
+    row = place.indirect[-1][1]
+    row = max(row, 1) if isinstance(row, int) else 1  # a free size may be zero
+    lasts = Buffer(INDEX, place.buffer.size // row)
+
+    def last_and_own(body: _Body) -> tuple[str, Any]:
+        own: Any = 0
+        for number, extent in picks:
+            own = own * body.code.extent(extent) + body.index[number]
+        return body.code.element(lasts, body.picked(place) / row), own
+
+    def claim(statement: str) -> Launch:
+        return _map(
+            new_code(), picks, lambda body: body.code.emit(statement.format(*last_and_own(body)))
+        )
+
+    def write(body: _Body) -> None:
+        with body.code.block("if ({} == {})".format(*last_and_own(body))):
+            body.run(loop.stores)
+
+    return [claim("{} = -1;"), claim("atomicMax(&{}, {});"), _map(new_code(), axes, write)], lasts
 
 
 class _Fold(NamedTuple):
@@ -124,7 +159,7 @@ class _Fold(NamedTuple):
             (thread % team, thread / team) if self.along else (thread / teams, thread % teams)
         )
         code.emit(f"__shared__ {held_type(self.dtype)} shared[{BLOCK}];")
-        with code.loop(f"blockIdx.x * {teams}LL", tasks, f"gridDim.x * {teams}LL") as first:
+        with code.grid_loop(f"blockIdx.x * {teams}LL", tasks, f"gridDim.x * {teams}LL") as first:
             task, total = (
                 first + own,
                 code.value(code.const(self.fold.start(self.dtype), self.dtype).text, self.dtype),
@@ -179,12 +214,21 @@ class _Body:
             self.known[expr] = code.load(expr.buffer, self.position(expr))
         return self.known[expr]
 
+    def run(self, stores: Sequence[Store]) -> None:
+        for store in stores:
+            self.known[store.place] = self.value(store.value)
+        for store in (store for store in stores if not store.private):
+            self.store(store.place, self.known[store.place])
+
     def store(self, place: Place, x: Value) -> None:
         self.code.store(place.buffer, self.position(place), x)
 
     def position(self, place: Place) -> Any:
-        picks = (self.value(index) * self.code.extent(stride) for index, stride in place.indirect)
-        return sum(picks, self._affine(place.position))
+        at = self._affine(place.position)
+        return at + self.picked(place) if place.indirect else at
+
+    def picked(self, place: Place) -> Any:
+        return sum(self.value(index) * self.code.extent(stride) for index, stride in place.indirect)
 
     def _affine(self, at: Affine) -> Any:
         steps = (

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from typing import NamedTuple, TypeGuard
 
 from stillframe.ir.graph import Graph, Node
@@ -32,13 +34,19 @@ class Plan:
         # What is somewhere else in each call, by its place in a table of addresses.
         self.table = {each: at for at, each in enumerate([*program.inputs, *outputs]) if replays}
         self.launches: dict[Step, list[Launch]] = {}
-        self.scratch: list[Buffer] = []
-        texts: dict[str, int] = {}
-        for step in flatten(program.steps):
+        self.growing: dict[Step, list[Buffer]] = {}  # whose sizes come from the data
+        self.scratch: list[Buffer] = []  # each serves one step, so all can share their memory
+        steps, texts = list(flatten(program.steps)), dict[str, int]()
+        self.fails = {step for step in steps if isinstance(step, Loop) and step.may_fail()}
+        new_code = functools.partial(Code, self.table.__contains__, heeds_checks=bool(self.fails))
+        for step in steps:
             loop = sum_of_products(*step.operands, *step.results) if _is_small(step) else step
             if isinstance(loop, Loop):
-                rendered, scratch = nests.render(loop, lambda: Code(self.table.__contains__))
-                self.scratch += scratch
+                rendered, scratch = nests.render(loop, new_code)
+                written = [*step.writes(), *filter(None, [scratch])]
+                self.growing[step] = [each for each in written if not program.is_known(each.size)]
+                if scratch and program.is_known(scratch.size):
+                    self.scratch.append(scratch)
                 self.launches[step] = [
                     Launch(
                         texts.setdefault(code.text(), len(texts)),
@@ -48,11 +56,11 @@ class Plan:
                     )
                     for code, tasks, per_block in rendered
                 ]
-        self.fails = {step for step in self.launches if step.may_fail()}
-        self.growing = {
-            step: [each for each in step.writes() if not program.is_known(each.size)]
-            for step in self.launches
-        }
+        # The schedule plans no memory for single elements, which a CPU keeps in registers.
+        singles = {b.memory for step in steps for b in step.writes() if b.memory.size == 1}
+        singles -= {*program.inputs, *(region.buffer for region in program.outputs)}
+        self.slots = [*program.slots, *(each.dtype.itemsize for each in singles)]
+        self.slot_of = program.slot_of | dict(zip(singles, itertools.count(len(program.slots))))
         self.names = [f"kernel{number}" for number in range(len(texts))]
         heading = f'extern "C" __global__ void __launch_bounds__({nests.BLOCK})'
         self.source = PRELUDE + "".join(

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -100,10 +101,10 @@ class Code:
     gets the address of the address, so that a recorded launch can serve other arrays.
     """
 
-    def __init__(self, indirect: Callable[[Buffer], bool]) -> None:
+    def __init__(self, indirect: Callable[[Buffer], bool], heeds_checks: bool) -> None:
         self.indirect = indirect
         self.arguments: dict[Buffer | Symbol, str] = {}
-        self.prologue = ["if (*failed) return;"]
+        self.prologue = ["if (*failed) return;"] if heeds_checks else []
         self.lines: list[str] = []
         self._numbers = itertools.count()
 
@@ -127,6 +128,11 @@ class Code:
         i = Value(self, f"i{next(self._numbers)}", INDEX)
         with self.block(f"for (long long {i} = {start}; {i} < {stop}; {i} += {step})"):
             yield i
+
+    def grid_loop(self, start: Any, stop: Any, step: Any) -> AbstractContextManager[Value]:
+        """Most threads make one pass. To unroll, each would first divide to count its passes."""
+        self.emit("#pragma unroll 1")
+        return self.loop(start, stop, step)
 
     def value(self, expression: str, dtype: DType) -> Value:
         name, kind = f"v{next(self._numbers)}", held_type(dtype)
@@ -174,6 +180,23 @@ class Code:
         self.emit(
             f"{self.element(buffer, position)} = {f'to_half({x})' if x.dtype == HALF else x};"
         )
+
+    def add_atomically(self, buffer: Buffer, position: Any, term: Value) -> None:
+        element, dtype = self.element(buffer, position), buffer.dtype
+        if dtype.itemsize >= 4:
+            kind = stored_type(dtype if dtype.kind == "f" else np.dtype(f"u{dtype.itemsize}"))
+            self.emit(f"atomicAdd(({kind}*)&{element}, ({kind}){term});")
+            return
+        # A GPU exchanges whole words, so the element's is changed until nobody gets in between.
+        mask = f"{(1 << 8 * dtype.itemsize) - 1}u"
+        self.emit(f"long long address = (long long)&{element};")
+        self.emit("unsigned* word = (unsigned*)(address & ~3LL); int shift = address % 4 * 8;")
+        with self.block("for (unsigned old = *word, seen; ; old = seen)"):
+            bits = f"(old >> shift & {mask})"
+            before = self.value(f"from_half{bits}" if dtype == HALF else bits, dtype)
+            total = f"to_half({before + term})" if dtype == HALF else before + term
+            new = f"old & ~({mask} << shift) | ((unsigned){total} & {mask}) << shift"
+            self.emit(f"seen = atomicCAS(word, old, {new}); if (seen == old) break;")
 
     def extent(self, size: Size) -> Any:
         return evaluate(size, lambda symbol: Value(self, self._argument(symbol), INDEX))

@@ -3,6 +3,8 @@
 import sys
 from typing import Any
 
+import numpy as np
+
 from stillframe.runtime import devices
 from stillframe.runtime.functions import ufuncs
 from stillframe.runtime.plain import DeviceArray
@@ -16,8 +18,13 @@ from stillframe.tracer.values import unsupported
 
 @handles(CUPY)
 def _call_cupy(t: Tracer, function: Any, twin: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    entry, constant = t.entry(function), t.script.constant
-    if entry is not None:
+    method, constant = "__call__", t.script.constant
+    if getattr(twin, "__objclass__", None) is np.ufunc:  # as in cupy.add.at(...)
+        method, function, args = twin.__name__, t.use(args[0]), args[1:]
+        twin = devices.numpy_twin(function)
+        if not isinstance(twin, np.ufunc):
+            raise unsupported(f"{method} of a ufunc that NumPy does not have")
+    if (entry := t.entry(function)) is not None:
         t.script.require(
             f"{entry.ref.expr} is {constant(function)}", f"{entry.ref.label} is CuPy's"
         )
@@ -31,6 +38,9 @@ def _call_cupy(t: Tracer, function: Any, twin: Any, args: Any, kwargs: dict[str,
         device = devices.current()
         t.script.require(f"{constant(devices.current)}() == {device!r}", f"{device} is current")
         t.inputs.use_device(device)
-    if hasattr(twin, "nin"):
-        return leaf(t, ufuncs.apply, twin, "__call__", *args, **kwargs)
-    return call_numpy(t, twin, args, kwargs, on_host=False)
+    if not isinstance(twin, np.ufunc):
+        return call_numpy(t, twin, args, kwargs, on_host=False)
+    result = leaf(t, ufuncs.apply, twin, method, *args, **kwargs)
+    if result is NotImplemented:
+        raise unsupported(f"cupy.{twin.__name__}.{method}")
+    return result
