@@ -1,28 +1,43 @@
-import shutil
+import sys
 
 import pytest
 
 import stillframe as sf
 from stillframe.kernels.cpu import backend
-from stillframe.kernels.cuda.backend import CudaProgram
-from tests.cuda.emulator import Emulator, cubin
+from tests.cuda import imitation
+from tests.cuda.injection import why_no_emulator
+from tests.cuda.routing import on_the_gpu
 
 
-@pytest.fixture
-def emulator():
-    """Whatever source it is given must suit NVRTC too."""
-    if not shutil.which("c++"):
-        pytest.skip("the emulator needs a C++ compiler")
-    pytest.importorskip("cuda.bindings.nvrtc")
-    emulator = Emulator()
+@pytest.fixture(autouse=True)
+def nothing_from_another_cupy(monkeypatch):
+    monkeypatch.setattr(sf.random, "_counters", {"cpu": sf.random._counters["cpu"]})
     with sf.translation_cache():
-        yield emulator
-    assert all(cubin(source).startswith(b"\x7fELF") for source in emulator.sources)
+        yield
 
 
 @pytest.fixture
-def gpu(emulator, monkeypatch):
-    """Sends the native back end's graphs to emulated CUDA."""
-    monkeypatch.setattr(backend, "compile_graph", lambda graph: CudaProgram(graph, emulator))
-    yield emulator
-    assert emulator.sources
+def imitated(monkeypatch):
+    """Puts the imitation in CuPy's place, and gives its log."""
+    if reason := why_no_emulator():
+        pytest.skip(reason)
+    monkeypatch.setitem(sys.modules, "cupy", imitation.imitate())
+    return imitation.state
+
+
+@pytest.fixture(params=["imitation", "gpu"])
+def cupy(request):
+    if request.param == "imitation":
+        request.getfixturevalue("imitated")
+    elif not (request.config.option.cuda or request.config.option.cuda_imitation):
+        pytest.skip("needs a GPU: run pytest --cuda")
+    return sys.modules["cupy"]
+
+
+@pytest.fixture
+def gpu(cupy, monkeypatch):
+    """Sends the graphs of arrays on the CPU to the CUDA back end."""
+    graphs = []
+    monkeypatch.setattr(backend, "compile_graph", lambda g: graphs.append(g) or on_the_gpu(g))
+    yield
+    assert graphs

@@ -16,6 +16,12 @@ template <class T> unsigned short to_half(T x) { _Float16 y = x; unsigned short 
 static float __int_as_float(int bits) { float x; memcpy(&x, &bits, 4); return x; }
 static double __longlong_as_double(long long bits) { double x; memcpy(&x, &bits, 8); return x; }
 template <class T> void atomicAdd(T* total, T x) { *total += x; }
+template <class T> void atomicMax(T* most, T x) { if (x > *most) *most = x; }
+static unsigned atomicCAS(unsigned* word, unsigned old, unsigned x) {
+  unsigned seen = *word;
+  if (seen == old) *word = x;
+  return seen;
+}
 
 enum { MOST_THREADS = 256, STACK = 1 << 16, FINISHED = 0, AT_BARRIER = 1, AT_SHUFFLE = 2 };
 static ucontext_t scheduler, threads[MOST_THREADS];
@@ -45,9 +51,9 @@ static void run_thread() { current(current_arguments); states[threadIdx.x] = FIN
 extern "C" int launch(void (*kernel)(long long*), int waits, int blocks, int size, long long* arguments) {
   current = kernel, current_arguments = arguments, gridDim.x = blocks;
   for (int block = 0; block < blocks; block++) {
-    blockIdx.x = block;
+    blockIdx.x = blocks - 1 - block;
     for (int t = 0; t < size; t++) {
-      threadIdx.x = t;
+      threadIdx.x = t * 77 % size;  // a GPU promises no order
       if (!waits) { kernel(arguments); continue; }
       getcontext(&threads[t]);
       threads[t].uc_stack = {stacks[t], 0, STACK};

@@ -1,80 +1,12 @@
-"""CuPy arrays, and Tensors on "cuda". Without a GPU these run on an imitation of CuPy."""
-
-import contextlib
-import functools
-import sys
-import types
+"""CuPy arrays, and Tensors on "cuda". On an imitation of CuPy, and with `--cuda` on a GPU."""
 
 import numpy as np
 import pytest
 
 import stillframe as sf
 from stillframe import nn, optim
-from stillframe.kernels.cuda import device
 from stillframe.runtime import devices
 from tests.tracer.parity import BACKENDS
-
-
-class Imitation(np.ndarray):
-    """As in CuPy, there are no scalars."""
-
-    device = types.SimpleNamespace(id=0)
-
-    def get(self):
-        return np.array(self)
-
-    def __array_wrap__(self, array, context=None, return_scalar=False):
-        return np.asarray(array).view(Imitation)
-
-    def __getitem__(self, key):
-        key = key if isinstance(key, tuple) else (key,)
-        return super().__getitem__(key if any(k is ... for k in key) else (*key, ...))
-
-
-def imitate_cupy():
-    def on_device(function):
-        def call(*args, **kwargs):
-            result = function(*args, **kwargs)
-            is_array = isinstance(result, np.ndarray | np.generic) and type(result) is not Imitation
-            return np.asarray(result).view(Imitation) if is_array else result
-
-        return functools.update_wrapper(call, function, ("__name__",), ())
-
-    cupy = types.ModuleType("cupy")
-    for name, value in vars(np).items():
-        is_function = callable(value) and not isinstance(value, type)
-        if not name.startswith("_"):
-            setattr(
-                cupy,
-                name,
-                on_device(value) if is_function and hasattr(value, "__name__") else value,
-            )
-    cupy.asarray = lambda x, **k: (
-        x if type(x) is Imitation and x.flags.c_contiguous else np.asarray(x, **k).view(Imitation)
-    )
-    cupy.add.at, cupy.ndarray = np.add.at, Imitation
-    cupy.get_array_module = lambda x: cupy if type(x) is Imitation else np
-    runtime = types.SimpleNamespace(getDevice=lambda: 0, getDeviceCount=lambda: 1)
-    cupy.cuda = types.SimpleNamespace(
-        Device=lambda number: contextlib.nullcontext(), runtime=runtime
-    )
-    return cupy
-
-
-@pytest.fixture(params=["imitation", "gpu"])
-def cupy(request, monkeypatch):
-    if request.param == "gpu":
-        real = pytest.importorskip("cupy", reason="needs CuPy and a GPU")
-        if not real.is_available():
-            pytest.skip("needs a GPU")
-        yield real
-        return
-    emulator = request.getfixturevalue("emulator")
-    emulator.xp = imitate_cupy()
-    monkeypatch.setitem(sys.modules, "cupy", emulator.xp)
-    monkeypatch.setattr(device, "Device", lambda: emulator)
-    yield emulator.xp
-    sf.random._counters.pop("cuda:0", None)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -95,6 +27,30 @@ def test_cupy_calls_are_traced(cupy, backend, python_runs):
     assert list(map(type, actual)) == list(map(type, expected)) and actual[3]
     for at in (0, 1, 2, 4):
         np.testing.assert_allclose(actual[at].get(), expected[at].get())
+
+
+def test_methods_of_ufuncs_are_traced(cupy, python_runs):
+    @sf.to_static(full_graph=True)
+    def count(x, at):
+        cupy.add.at(x, at, 1)
+        return cupy.add.reduce(x)
+
+    x = cupy.zeros(3)
+    assert count(x, cupy.array([2, 0, 2])).item() == 3 and x.tolist() == [1, 0, 2]
+    assert not python_runs
+
+
+def test_no_driver_says_so(imitated, monkeypatch):
+    def count():
+        raise RuntimeError("cudaErrorInsufficientDriver")
+
+    monkeypatch.setattr(devices.namespace("cuda").cuda.runtime, "getDeviceCount", count)
+    with pytest.raises(RuntimeError, match="needs an NVIDIA GPU and its driver"):
+        sf.ones(1).to("cuda")
+
+
+def test_a_device_has_one_name():
+    assert [*map(devices.parse, ("cuda", "cuda:00", "cuda:01"))] == ["cuda:0", "cuda:0", "cuda:1"]
 
 
 def test_leaving_the_gpu_is_a_break(cupy):
@@ -144,10 +100,12 @@ def test_errors(cupy, jit):
     assert (x + 1).tolist() == [2, 2, 2]
 
 
-def test_dlpack_shares_memory_with_pytorch():
+@pytest.mark.parametrize("place", ["cpu", "cuda"])
+def test_dlpack_shares_memory_with_pytorch(place, request):
     torch = pytest.importorskip("torch")
-    for place in ["cpu", *["cuda"] * torch.cuda.is_available()]:
-        ours, theirs = sf.zeros(2, device=place), torch.zeros(2, device=place)
-        torch.from_dlpack(ours)[0] = 1
-        sf.from_dlpack(theirs)[1] = 2
-        assert ours.tolist() == [1, 0] and theirs.tolist() == [0, 2]
+    if place == "cuda" and not (request.config.option.cuda and torch.cuda.is_available()):
+        pytest.skip("needs a GPU and PyTorch's CUDA build: run pytest --cuda")
+    ours, theirs = sf.zeros(2, device=place), torch.zeros(2, device=place)
+    torch.from_dlpack(ours)[0] = 1
+    sf.from_dlpack(theirs)[1] = 2
+    assert ours.tolist() == [1, 0] and theirs.tolist() == [0, 2]

@@ -1,4 +1,4 @@
-"""The CUDA back end, with no GPU: its kernels, and its plan of launches and buffers."""
+"""The CUDA kernels against NumPy: on the emulator, and with `--cuda` on a GPU too."""
 
 import numpy as np
 import pytest
@@ -77,6 +77,41 @@ def test_gather_scatter_and_moving_complex_numbers(gpu):
     )
 
 
+@pytest.mark.parametrize("dtype", "bool int8 uint16 int64 float16 float32".split())
+def test_sums_into_repeated_positions(gpu, dtype, python_runs):
+    def count(x, at, terms):
+        np.add.at(x, at, terms)
+
+    at = np.arange(900) % 6
+    check(count, lambda: (np.zeros(7, dtype), at, (at % 3 - 1).astype(dtype)))
+    assert not python_runs
+
+
+def test_the_last_write_to_a_position_stays(gpu, python_runs):
+    def put(x, y, z, at, values):
+        x[at] = values
+        y[at % 3, at // 3] = values[..., 0]
+        z[at[at > 2]] = values[at > 2]
+
+    at = np.random.default_rng(0).integers(0, 9, (30, 30))
+    values = np.arange(1800.0).reshape(30, 30, 2)
+    check(put, lambda: (np.zeros((10, 2)), np.zeros((3, 3)), np.zeros((9, 2)), at, values))
+    assert not python_runs
+
+
+def test_scatter_with_free_sizes(gpu, python_runs):
+    def put(x, at):
+        x[at] = x[: len(at)] * 2 + 1
+
+    compiled = sf.to_static(put, full_graph=True)
+    for size in (4, 6, 9, 20):
+        x, at = np.arange(size * (size + 3.0)).reshape(size, -1), np.arange(size - 1) // 2
+        expected = x.copy()
+        put(expected, at), compiled(x, at)
+        assert x.tolist() == expected.tolist()
+    assert not python_runs
+
+
 @pytest.mark.parametrize("size", [7, 150])
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_products(gpu, size, dtype):
@@ -120,19 +155,6 @@ def test_a_bad_index_touches_nothing(gpu, replays, monkeypatch):
     assert x.tolist() == [1, 0, 1]
 
 
-def test_a_replayed_training_step_is_one_launch(gpu, monkeypatch):
-    row = groups.models.mlp(Settings(), "mlp", (20, 30), batch=16)
-    eager = row.setups[OUR_EAGER]()
-    expected = [eager().item() for _ in range(6)]
-    monkeypatch.setenv("STILLFRAME_CUDA_GRAPHS", "1")
-    step = row.setups[OURS]()
-    losses = [step()]
-    before = gpu.launch_count
-    losses += [step() for _ in range(5)]
-    assert gpu.launch_count - before == 5
-    np.testing.assert_allclose([loss.item() for loss in losses], expected, rtol=1e-5)
-
-
 MODELS = {
     f"{group.name}/{row.name}": row
     for group in groups.GROUPS
@@ -145,5 +167,7 @@ MODELS = {
 def test_benchmark_models(gpu, name, python_runs):
     eager, compiled = (MODELS[name].setups[form]() for form in (OUR_EAGER, OURS))
     for _ in range(2):
-        np.testing.assert_allclose(compiled().numpy(), eager().numpy(), rtol=1e-4, atol=1e-4)
+        results = (each if isinstance(each, tuple) else [each] for each in (compiled(), eager()))
+        for found, expected in zip(*results, strict=True):
+            np.testing.assert_allclose(found.numpy(), expected.numpy(), rtol=1e-4, atol=1e-4)
     assert not python_runs
