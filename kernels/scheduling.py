@@ -24,11 +24,11 @@ from stillframe.kernels.loops import (
 from stillframe.kernels.lowering import Lowering
 
 
-def schedule(graph: Graph, renders: Callable[[Node], bool], in_bands: bool = True) -> Program:
+def schedule(graph: Graph, renders: Callable[[Node], bool], for_caches: bool = True) -> Program:
     """`renders` says whether the renderer has code for a node that does arithmetic."""
     inputs = [Region.fresh(node.type, node.attrs.get("strides")) for node in graph.inputs]
     outputs = [Region.fresh(node.type) for node in graph.outputs]
-    program = Program([region.buffer for region in inputs], graph.symbols, outputs, in_bands)
+    program = Program([region.buffer for region in inputs], graph.symbols, outputs, for_caches)
     wanted = (*graph.outputs, *graph.writes.values())
     placement, values = _Block(program, renders).run(graph, inputs, wanted, own=set())
     for value, target in zip(values, outputs):
@@ -36,7 +36,7 @@ def schedule(graph: Graph, renders: Callable[[Node], bool], in_bands: bool = Tru
     for value, node in zip(values[len(outputs) :], graph.writes):
         placement.write_input(value, inputs[graph.inputs.index(node)])
     program.steps = placement.finish()
-    if in_bands:
+    if for_caches:
         band(program)
     plan_arena(program)
     return program

@@ -233,9 +233,10 @@ class Array:
                     "move one with .to(device)"
                 )
         xp = devices.namespace(device)
-        data = devices.run_on(device, op.array, *values, **attrs)
-        # Computed results are row-major, as a graph's are, so both agree on what reshape shares.
-        return data if isinstance(op, View) else xp.asarray(data, order="C")
+        with devices.using(device):
+            data = op.array(xp, *values, **attrs)
+            # Results are row-major, as a graph's are, so both agree on what reshape shares.
+            return data if isinstance(op, View) else xp.asarray(data, order="C")
 
     def _shows_as(self, shape: Shape) -> bool:
         if not self._traced and self._data.flags.c_contiguous:
@@ -258,7 +259,11 @@ class Array:
                 for keeper in list(storage.keepers):
                     keeper.keep()
                 storage.keepers = ()
-            self._data[...] = value._data
+            if type(self._data) is np.ndarray:
+                self._data[...] = value._data
+            else:
+                with devices.using(self.device):
+                    self._data[...] = value._data
             storage.version += 1
 
     def _write_node(self, value: Node) -> None:

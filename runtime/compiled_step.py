@@ -133,7 +133,9 @@ class CompiledStep(Step):
         walk.used.append(self)
         saved = [each.restore()._data if type(each) is SavedValue else each for each in self.saved]
         row_major = devices.namespace(self.plan.device).asarray
-        arrays = [row_major(a, order="C") for a in (*saved, *(grads[at]._data for at in positions))]
+        given = (*saved, *(grads[at]._data for at in positions))
+        with devices.using(self.plan.device):
+            arrays = [row_major(a, order="C") for a in given]
         results = run(*arrays, *(self.sizes[at] for at in sizes))
         flags = iter(results[len(targets) :])
         found: list[Any] = [None] * len(self.edges)

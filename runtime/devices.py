@@ -105,6 +105,12 @@ def run_on(device: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return function(namespace(device), *args, **kwargs)
 
 
+def copy(array: Any, order: Any = "C") -> Any:
+    if type(array) is np.ndarray:
+        return array.copy(order)
+    return run_on(device_of(array), lambda xp: array.copy(order))
+
+
 def move(array: Any, device: str) -> Any:
     if device_of(array) == device:
         return array

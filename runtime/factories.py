@@ -60,9 +60,8 @@ def from_numpy(array: NDArray[Any]) -> Tensor:
 def from_dlpack(source: Any) -> Tensor:
     """A Tensor that shares the memory of another library's array, on the CPU or a GPU."""
     kind, number = source.__dlpack_device__()
-    return from_numpy(
-        devices.namespace(f"cuda:{number}" if kind == _CUDA else devices.CPU).from_dlpack(source)
-    )
+    device = f"cuda:{number}" if kind == _CUDA else devices.CPU
+    return from_numpy(devices.run_on(device, lambda xp: xp.from_dlpack(source)))
 
 
 def full(

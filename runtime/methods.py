@@ -134,7 +134,7 @@ class NDArrayLike(Array):
         return self._real("tolist()").tolist()
 
     def __index__(self) -> int:
-        index: int = self._real("an index or a size").__index__()
+        index: int = devices.move(self._real("an index or a size"), devices.CPU).__index__()
         return index
 
     def __len__(self) -> Any:

@@ -10,7 +10,7 @@ from stillframe.ir.autodiff import Walk
 from stillframe.ir.graph import Node, next_serial
 from stillframe.ir.op import Op
 from stillframe.ir.ops.views import afresh
-from stillframe.runtime import modes
+from stillframe.runtime import devices, modes
 from stillframe.runtime.saving import SavedValue
 
 
@@ -36,7 +36,7 @@ class _Ingredient(SavedValue):
             self.storage.keepers.add(self)
 
     def keep(self) -> None:
-        self.data, self.storage = super().restore()._data.copy("K"), None
+        self.data, self.storage = devices.copy(super().restore()._data, "K"), None
 
     def restore(self, walk: object = None) -> Any:
         if self.storage is None:

@@ -18,7 +18,7 @@ class SavedValue:
         self.storage = array._storage
         self.version = self.storage.version
         if self.storage.exposed and not array._traced:
-            self.data, self.path = self.data.copy("K"), None  # type: ignore[assignment]
+            self.data, self.path = devices.copy(self.data, "K"), None  # type: ignore[assignment]
         else:
             self.storage.saved = self.version
 
@@ -42,5 +42,5 @@ class SavedValue:
 def expose(storage: Storage) -> None:
     """Hand memory to code whose writes we cannot see. From here on the tape keeps copies of it."""
     if storage.saved == storage.version and not storage.exposed:
-        storage.backup = storage.data.copy()
+        storage.backup = devices.copy(storage.data)
     storage.exposed = True

@@ -371,7 +371,8 @@ class Tensor(NDArrayLike):
                 return self._literal(np.array(value))
             return self._adopt(value) if devices.is_array(value) else value
 
-        result = wrap(function(*unwrap(args), **{k: unwrap(v) for k, v in kwargs.items()}))
+        with devices.using(self.device):
+            result = wrap(function(*unwrap(args), **{k: unwrap(v) for k, v in kwargs.items()}))
         check_constant(name, arrays_in((args, *kwargs.values())), arrays_in(result))
         return result
 
@@ -380,7 +381,11 @@ class Tensor(NDArrayLike):
             raise RuntimeError(
                 "only a leaf can be copied or pickled with its gradient; detach() it"
             )
-        return _rebuild, (type(self), self._data.copy()), {"_leaf": self._leaf, "_grad": self._grad}
+        return (
+            _rebuild,
+            (type(self), devices.copy(self._data)),
+            {"_leaf": self._leaf, "_grad": self._grad},
+        )
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)

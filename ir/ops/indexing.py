@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from stillframe.ir.op import Elementwise, Op, Value
 from stillframe.ir.ops.elementwise import where
 from stillframe.ir.ops.sources import iota, scalar
@@ -64,10 +66,37 @@ def _scatter_array(
 ) -> Any:
     out = x if in_place else x.copy()
     if add:
-        xp.add.at(out, indices, y)
+        _add_at(xp, out, indices, y)
     else:
-        out[indices] = y
+        out[indices] = y if xp is np else _last_writes(xp, x.shape, y, indices)
     return out
+
+
+def _add_at(xp: Any, x: Any, indices: Sequence[Any], y: Any) -> None:
+    """CuPy adds only to real numbers, and to integers of 32 bits or more."""
+    if xp is np or x.dtype.kind == "f" or (x.dtype.kind in "iu" and x.itemsize >= 4):
+        xp.add.at(x, indices, y)
+    elif x.dtype.kind == "c":
+        xp.add.at(x.real, indices, y.real)
+        xp.add.at(x.imag, indices, y.imag)
+    else:
+        wide = x.astype(np.int32)
+        xp.add.at(wide, indices, y.astype(np.int32))
+        x[...] = wide.astype(x.dtype)
+
+
+def _last_writes(xp: Any, shape: Any, y: Any, indices: Sequence[Any]) -> Any:
+    """CuPy keeps any of the writes to one position, so each is given the value of the last."""
+    rows: Any = 0
+    for size, index in zip(shape, indices):
+        rows = rows * size + index
+    if rows.size < 2 or y.size <= 1:
+        return y
+    rest, flat = shape[len(indices) :], rows.ravel()
+    order = flat.argsort(kind="stable")
+    lasts = order[xp.searchsorted(flat[order], flat, "right") - 1]
+    values = xp.broadcast_to(y, rows.shape + rest).reshape(flat.size, *rest)
+    return values[lasts].reshape(rows.shape + rest)
 
 
 def _survivors(g: Value, indices: Sequence[Value]) -> Value:

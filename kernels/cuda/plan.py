@@ -29,7 +29,7 @@ class Launch(NamedTuple):
 
 class Plan:
     def __init__(self, graph: Graph, replays: bool = False) -> None:
-        self.program = program = schedule(graph, _renders, in_bands=False)
+        self.program = program = schedule(graph, _renders, for_caches=False)
         outputs = [each.buffer for each in program.outputs if program.is_known(each.shape)]
         # What is somewhere else in each call, by its place in a table of addresses.
         self.table = {each: at for at, each in enumerate([*program.inputs, *outputs]) if replays}

@@ -12,6 +12,7 @@ from stillframe.ir.ops.sources import iota
 from stillframe.ir.ops.views import Span
 from stillframe.ir.sizes import Symbolic, at_least, wrapped
 from stillframe.ir.types import BOOL, INDEX, broadcast_shapes, same_shape
+from stillframe.runtime import devices
 from stillframe.runtime.array import Array
 from stillframe.runtime.functions import elementwise, shapes
 from stillframe.runtime.functions.table import LARGEST_SIZE, as_axis, implements, known_integer
@@ -86,6 +87,8 @@ def _entries(key: Any, like: Array) -> list[Any]:
         listed = isinstance(entry, list | tuple | range)
         if not (listed or isinstance(entry, Array | bool | np.bool_) or hasattr(entry, "shape")):
             raise IndexError(f"{type(entry).__name__} is not a valid index")
+        if type(entry) is np.ndarray and not like._traced:  # as CuPy's arrays take them
+            entry = devices.move(entry, like.device)
         array = as_array(entry, like)
         if array.dtype.kind not in "biu" and not (listed and array.size == 0):
             raise IndexError("arrays used as indices must be of integer (or boolean) type")
@@ -183,7 +186,8 @@ def _locate(x: Any, entries: list[Any]) -> _Place:
 def nonzero(a: Any) -> tuple[Any, ...]:
     a = as_array(a)
     if not a._traced:
-        return tuple(a._new(index) for index in a._data.nonzero())
+        with devices.using(a.device):
+            return tuple(a._new(index) for index in a._data.nonzero())
     if not a.ndim:
         raise ValueError("nonzero needs at least one dimension")
     rest, found = flatnonzero(a), []

@@ -12,7 +12,7 @@ from stillframe.runtime.array import Array
 def _apply(op: Op, x: Any, **attrs: Any) -> Any:
     if isinstance(x, Array):
         return op(x, **attrs)
-    return op.array(devices.namespace(devices.device_of(x)), x, **attrs)
+    return devices.run_on(devices.device_of(x), op.array, x, **attrs)
 
 
 def erf(x: Any) -> Any:

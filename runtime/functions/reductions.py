@@ -101,8 +101,9 @@ def min_(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 def _first_extreme(op: Reduction, name: str, a: Any, axis: Any, keepdims: bool) -> Any:
     a = as_array(a)
     if not a._traced:
-        found = getattr(a._data, name)(axis, keepdims=keepdims)
-        return a._new(devices.namespace(a.device).asarray(found))
+        with devices.using(a.device):
+            found = getattr(a._data, name)(axis, keepdims=keepdims)
+            return a._new(devices.namespace(a.device).asarray(found))
     if a.dtype.kind == "c" or isinstance(axis, tuple):
         return library.call(name, 1, a, axis, keepdims=keepdims)
     a = a.detach() if library.is_tensor(a) else a._new(a._value())

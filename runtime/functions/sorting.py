@@ -26,7 +26,7 @@ def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any
     if axis is None:
         a, axis = shapes.reshape(a, -1), 0
     # Stable, so that which of two equal elements gets which gradient is defined.
-    return indexing.take_along_axis(a, argsort(a, axis, stable=True), axis)
+    return indexing.take_along_axis(a, argsort(a, axis, kind="stable"), axis)
 
 
 class _Runs:
@@ -35,7 +35,7 @@ class _Runs:
     def __init__(self, x: Any) -> None:
         self.x = as_array(x)
         self.flat = shapes.reshape(self.x, -1)
-        self.order = argsort(self.flat, stable=True)
+        self.order = argsort(self.flat, kind="stable")
         ordered = self.flat[self.order]
         self.is_first = scan_ops.prefixed(ordered[1:] != ordered[:-1], 0, True)[: self.x.size]
         self.starts = indexing.flatnonzero(self.is_first)

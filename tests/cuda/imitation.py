@@ -168,6 +168,8 @@ def _call(function, args, kwargs, computes=False):
             return _adopt(result)
         return _adopt(result, source.device)
 
+    if "stable" in kwargs:
+        raise TypeError(f"{name}() got an unexpected keyword argument 'stable'")
     args, made = _map(args, ndarray | np.ndarray, unwrap), []
     kwargs = {key: _map(each, ndarray | np.ndarray, unwrap) for key, each in kwargs.items()}
     kwargs.pop("blocking", None)

@@ -40,7 +40,7 @@ def case(function, *shapes, domain=None, plain=True):
 
 POSITIVE = (0.3, 1.9)
 DOMAINS = dict.fromkeys("sqrt log log2 log10 power".split(), POSITIVE) | {"arccosh": (1.2, 3)}
-MASK = np.array([True, False, True])
+MASK = [True, False, True]  # a list suits every device
 CUBE = (2, 3, 2)
 
 
@@ -103,12 +103,16 @@ def sorted_in_place(x):
     return x
 
 
+def identity_like(x):
+    return np.triu(np.tril(np.ones_like(x)))
+
+
 def definite(x):
-    return (x + x.mT) * 0.25 + np.eye(3, dtype=x.dtype) * 2
+    return (x + x.mT) * 0.25 + identity_like(x) * 2
 
 
 def regular(x):
-    return x + np.eye(3, dtype=x.dtype) * 3
+    return x + identity_like(x) * 3
 
 
 def padded(mode):

@@ -5,6 +5,7 @@ import pytest
 
 import stillframe as sf
 from stillframe import testing
+from stillframe.runtime import devices
 from tests.conformance.compare import same
 from tests.tracer.parity import assert_parity
 
@@ -57,7 +58,8 @@ class TestTensors:
 
     def test_a_gradient_has_the_dtype_of_its_leaf(self, backend_config):
         x = sf.ones(2, np.float16, requires_grad=True)
-        backend_config.wrap(lambda x, y: (x * y).sum().backward())(x, np.array([2.0, 3.0]))
+        y = devices.move(np.array([2.0, 3.0]), x.device)
+        backend_config.wrap(lambda x, y: (x * y).sum().backward())(x, y)
         assert x.grad.dtype == np.float16 and x.grad.tolist() == [2, 3]
 
     def test_float16_accumulates_in_float32(self, backend_config):
