@@ -119,6 +119,11 @@ class Layer:
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> UnmatchedKeys:
         """Copy Tensors or arrays into the model. After an error, nothing has changed."""
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(
+                "load_state_dict() takes a dict, such as load(path) or model.state_dict(), "
+                f"not a {type(state_dict).__name__}"
+            )
         own = self._state()
         missing = [name for name in own if name not in state_dict]
         unexpected = [name for name in state_dict if name not in own]
@@ -148,10 +153,10 @@ class Layer:
 
     def train(self, mode: bool = True) -> Self:
         """Set `training` on this layer and on all inside it."""
-        self.training = mode
-        for _, member in self._walk():
-            if isinstance(member, Layer):
-                member.training = mode
+        for _, layer in self._layers_by_prefix():
+            layer.training = mode
+            if mode is type(layer).training:  # as when new, so that the first translations serve
+                del layer.training
         return self
 
     def eval(self) -> Self:

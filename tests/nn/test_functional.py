@@ -125,6 +125,57 @@ def test_an_empty_batch():
         assert run(ones(0, 2, 5, 5)).shape == (0, 12)
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, bool])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda n: F.binary_cross_entropy(sf.full((3,), 0.3), n // 127),
+        lambda n: F.mse_loss(n[::-1], n),
+        lambda n: F.l1_loss(n[::-1], n),
+        lambda n: F.rms_norm(n, 3),
+        lambda n: F.gelu(n, "tanh"),
+        F.hardsigmoid,
+        F.softmax,
+        F.log_softmax,
+    ],
+)
+def test_small_integers_do_not_wrap_around(function, dtype):
+    numbers = sf.to_tensor([0, 6, 127]).astype(dtype)
+    expected = function(numbers.astype(np.float32)).numpy()
+    assert_array_equal(function(numbers).numpy(), expected, strict=True)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_long_eager_sequence_has_the_gradients_of_the_compiled_loop(kind):
+    layer, results = kind(2, 3, bidirectional=True, dtype=np.float64), []
+    for run in (layer, sf.to_static(layer, "array", full_graph=True)):
+        sf.seed(0)
+        layer.zero_grad()
+        x = sf.randn((37, 2, 2), np.float64, requires_grad=True)
+        out = run(x)[0]
+        out.backward(sf.randn(out.shape))
+        results.append([out.detach(), x.grad, *(each.grad for each in layer.parameters())])
+    for eager, compiled in zip(*results):
+        assert_allclose(eager, compiled, atol=1e-13)
+
+
+def test_the_eager_backward_pass_of_a_sequence_is_not_quadratic(monkeypatch):
+    sizes, original = [], sf.Tensor.__init__
+
+    def counting(self, data):
+        sizes.append(data.size)
+        original(self, data)
+
+    def elements(length):
+        loss = nn.GRU(1, 8)(ones(length, 8, 1))[0].sum()
+        sizes.clear()
+        loss.backward()
+        return sum(sizes)
+
+    monkeypatch.setattr(sf.Tensor, "__init__", counting)
+    assert 3 < elements(128) / elements(32) < 5
+
+
 def test_a_certain_wrong_probability_has_a_finite_loss():
     assert F.binary_cross_entropy(sf.to_tensor([0.0, 1.0]), sf.to_tensor([1.0, 0.0])).item() == 100
 
@@ -161,6 +212,8 @@ def test_a_certain_wrong_probability_has_a_finite_loss():
         (lambda: F.scaled_dot_product_attention(ones(2, 3), ones(2, 4), ones(2, 4)), "must be"),
         (lambda: F.scaled_dot_product_attention(*[ones(2, 3)] * 4), "mask of shape"),
         (lambda: F.broadcast_like(ones(3), ones(2, 3), 0), "cannot expand"),
+        (lambda: F.binary_cross_entropy(ones(3), ones(3), ones(3, 1)), "weight of shape"),
+        (lambda: nn.BCEWithLogitsLoss(pos_weight=ones(3))(*[ones(3, 1)] * 2), "pos_weight of"),
         (lambda: F.gelu(ones(1), "fast"), "approximate"),
     ],
 )

@@ -339,3 +339,25 @@ def test_functions_keep_the_dtype_of_tensors_and_plain_arrays(function, dtype):
     assert isinstance(plain, np.ndarray | np.generic) and isinstance(tensor, sf.Tensor)
     assert plain.dtype == tensor.dtype == dtype
     assert_allclose(tensor, plain, rtol=4 * np.finfo(dtype).eps)
+
+
+def test_going_back_to_training_needs_no_new_translation():
+    model, x = nn.Sequential(nn.Dropout(1.0)), sf.ones(2)
+    with sf.translation_cache() as cache:
+        run = sf.to_static(model, full_graph=True)
+        assert not run(x).any() and run.eval()(x).all() and not run.train()(x).any()
+    assert cache.translate_count == 2
+
+
+def test_a_compiled_function_can_switch_the_mode():
+    model = nn.Sequential(nn.Dropout(1.0))
+    both = sf.to_static(lambda x: (model.eval()(x), model.train()(x)), full_graph=True)
+    for mode in (True, False, True):
+        model.train(mode)
+        kept, dropped = both(sf.ones(2))
+        assert kept.all() and not dropped.any() and model.training and model[0].training
+
+
+def test_load_state_dict_takes_no_path():
+    with pytest.raises(TypeError, match=r"load\(path\).*not a str"):
+        mlp().load_state_dict("model.safetensors")

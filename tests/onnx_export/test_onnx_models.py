@@ -29,6 +29,22 @@ def test_convolution_and_pooling(tmp_path, dtype):
         model.check(images(n))
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [nn.MaxPool2d(2), nn.MaxPool2d(2, ceil_mode=True), nn.AvgPool2d(3, 2, 1, True, False)],
+    ids=repr,
+)
+def test_pooling_takes_any_free_size(tmp_path, layer):
+    spec = sf.InputSpec((1, 2, None, None))
+    model = Exported(tmp_path, layer, spec)
+    sf.save_program(layer, tmp_path / "program", spec)
+    program = sf.load_program(tmp_path / "program")
+    for sizes in [(2, 2), (3, 4), (7, 5), (8, 9)]:
+        x = sf.randn((1, 2, *sizes))
+        model.check(x)
+        np.testing.assert_allclose(program(x).numpy(), layer(x).numpy(), atol=1e-6, strict=True)
+
+
 def test_a_layer_that_is_training_is_refused(tmp_path):
     network, x = nn.Sequential(nn.BatchNorm2d(2), nn.Dropout()), sf.randn((3, 2, 4, 4))
     with pytest.raises(sf.GraphBreakError, match=r"call eval\(\)"):

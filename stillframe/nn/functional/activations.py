@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stillframe.nn.functional.arrays import detached, narrow, widen
+from stillframe.nn.functional.arrays import detached, floating, narrow, widen
 from stillframe.runtime.functions.primitives import erf
 
 
@@ -24,7 +24,7 @@ def relu6(input: Any) -> Any:
 
 
 def hardsigmoid(input: Any) -> Any:
-    return relu6(input + 3) / 6
+    return relu6(input + 3.0) / 6
 
 
 def hardswish(input: Any) -> Any:
@@ -92,7 +92,7 @@ def mish(input: Any) -> Any:
 
 def gelu(input: Any, approximate: str = "none") -> Any:
     """x times the normal distribution function of x, which "tanh" approximates."""
-    x = widen(input)
+    x = floating(input)
     if approximate == "none":
         curve = erf(x * math.sqrt(0.5))
     elif approximate == "tanh":
@@ -116,12 +116,12 @@ def _below_zero(input: Any, axis: int) -> Any:
 
 
 def softmax(input: Any, axis: int = -1) -> Any:
-    powers = np.exp(_below_zero(widen(input), axis))
+    powers = np.exp(_below_zero(floating(input), axis))
     return narrow(powers / np.sum(powers, axis, keepdims=True), input)
 
 
 def log_softmax(input: Any, axis: int = -1) -> Any:
-    shifted = _below_zero(widen(input), axis)
+    shifted = _below_zero(floating(input), axis)
     return narrow(shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True)), input)
 
 

@@ -13,6 +13,11 @@ def widen(x: Any) -> Any:
     return x.astype(np.float32) if x.dtype == np.float16 else x
 
 
+def floating(x: Any) -> Any:
+    """As `widen`, for arithmetic in which integers would wrap around and bools would fail."""
+    return x * 1.0 if x.dtype.kind in "biu" else widen(x)
+
+
 def narrow(result: Any, like: Any) -> Any:
     """Undo `widen(like)`."""
     return result.astype(np.float16) if like.dtype == np.float16 else result
@@ -44,3 +49,10 @@ def check_shape(name: str, x: Any, shape: tuple[int, ...]) -> None:
     """`x` may be None."""
     if x is not None and x.shape != shape:
         raise ValueError(f"{name} has shape {x.shape}, but needs {shape}")
+
+
+def check_broadcasts(name: str, x: Any, shape: tuple[int, ...]) -> None:
+    try:  # comparing the sizes here would be a branch on data, where they are free
+        np.broadcast_to(x, shape)
+    except ValueError:
+        raise ValueError(f"{name} of shape {np.shape(x)} does not fit shape {shape}") from None

@@ -7,16 +7,12 @@ from typing import Any
 import numpy as np
 
 from stillframe.nn.functional.activations import softmax
-from stillframe.nn.functional.arrays import narrow, positions, widen
+from stillframe.nn.functional.arrays import check_broadcasts, narrow, positions, widen
 from stillframe.nn.functional.noise import dropout
 
 
 def _masked(scores: Any, mask: Any) -> Any:
-    try:  # comparing the sizes here would be a branch on data, where they are free
-        np.broadcast_to(mask, scores.shape)
-    except ValueError:
-        message = f"a mask of shape {mask.shape} does not fit scores of {scores.shape}"
-        raise ValueError(message) from None
+    check_broadcasts("a mask", mask, scores.shape)
     if mask.dtype.kind == "b":
         return np.where(mask, scores, -math.inf)
     if mask.dtype.kind != "f":

@@ -73,7 +73,9 @@ def convolve(
     outputs, kernel = weight.shape[0], weight.shape[2:]
     check_shape("bias", bias, (outputs,))
     stride, dilation = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
-    x = padded(widen(input), padding_widths(padding, kernel, stride, dilation), 0)
+    x, widths = widen(input), padding_widths(padding, kernel, stride, dilation)
+    if any(width != (0, 0) for width in widths):
+        x = padded(x, widths, 0)
     patches = slide(x, kernel, stride, dilation)
     if rank == 2:
         patches = np.swapaxes(patches, -3, -2)  # (..., C, kh, kw, rows, columns)

@@ -6,7 +6,13 @@ from typing import Any
 import numpy as np
 
 from stillframe.nn.functional.activations import log_softmax, logsigmoid
-from stillframe.nn.functional.arrays import checked_indices, narrow, widen
+from stillframe.nn.functional.arrays import (
+    check_broadcasts,
+    checked_indices,
+    floating,
+    narrow,
+    widen,
+)
 
 
 def _reduce(losses: Any, reduction: str) -> Any:
@@ -105,7 +111,16 @@ def _paired(input: Any, target: Any) -> tuple[Any, Any]:
     """The shapes must be equal: (N, 1) against (N,) is a common slip."""
     if input.shape != target.shape:
         raise ValueError(f"input has shape {input.shape}, but target has {target.shape}")
-    return widen(input), widen(target)
+    x = floating(input)
+    return x, target.astype(x.dtype) if target.dtype.kind in "biu" else widen(target)
+
+
+def _times(values: Any, name: str, weight: Any) -> Any:
+    """A weight that is broadcast the other way would multiply the number of losses."""
+    if weight is None:
+        return values
+    check_broadcasts(name, weight, values.shape)
+    return values * weight
 
 
 def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Any:
@@ -150,16 +165,16 @@ def binary_cross_entropy(
     """`input` holds probabilities. One outside [0, 1] gives NaN."""
     x, y = _paired(input, target)
     losses = (y - 1) * _bounded_log(1 - x) - y * _bounded_log(x)
-    return narrow(_reduce(losses if weight is None else losses * weight, reduction), input)
+    return narrow(_reduce(_times(losses, "weight", weight), reduction), input)
 
 
 def binary_cross_entropy_with_logits(
     input: Any, target: Any, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None
 ) -> Any:
     x, y = _paired(input, target)
-    scale = 1 if pos_weight is None else 1 + (widen(pos_weight) - 1) * y
+    scale = 1 if pos_weight is None else 1 - y + _times(y, "pos_weight", pos_weight)
     losses = (1 - y) * x - scale * logsigmoid(x)
-    return narrow(_reduce(losses if weight is None else losses * weight, reduction), input)
+    return narrow(_reduce(_times(losses, "weight", weight), reduction), input)
 
 
 def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool = False) -> Any:

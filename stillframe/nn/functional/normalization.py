@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stillframe.nn.functional.arrays import check_shape, detached, narrow, widen
+from stillframe.nn.functional.arrays import check_shape, detached, floating, narrow, widen
 
 
 def _moments(x: Any, axes: tuple[int, ...]) -> tuple[Any, Any, Any]:
@@ -55,7 +55,7 @@ def rms_norm(
     input: Any, normalized_shape: int | Sequence[int], weight: Any = None, eps: float | None = None
 ) -> Any:
     """`eps` defaults to the machine epsilon of the dtype in which the sum is taken."""
-    x, shape = widen(input), as_shape(normalized_shape)
+    x, shape = floating(input), as_shape(normalized_shape)
     power = np.mean(np.square(x), _last_axes(input, shape), keepdims=True)
     eps = float(np.finfo(x.dtype).eps) if eps is None else eps
     return narrow(_affine(_standardised(x, power, eps), weight, None, shape), input)

@@ -7,7 +7,15 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from stillframe.nn.functional.arrays import filled, narrow, positions, widen
-from stillframe.nn.functional.sliding import Sizes, check_spatial, padded, per_axis, reach, slide
+from stillframe.nn.functional.sliding import (
+    Sizes,
+    check_fits,
+    check_spatial,
+    padded,
+    per_axis,
+    reach,
+    slide,
+)
 
 OutputSizes: TypeAlias = int | Sequence[int | None] | None  # None keeps the size of the input
 
@@ -17,7 +25,7 @@ class _Plan(NamedTuple):
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
     padding: tuple[int, ...]
-    overhang: tuple[int, ...]  # of the last window, past the padding
+    overhang: tuple[int, ...] | None  # with `ceil_mode`: of the last window, past the padding
 
 
 def _plan(
@@ -37,24 +45,26 @@ def _plan(
     for size, k, step, d, pad in zip(input.shape[-rank:], kernel, stride, dilation, padding):
         if 2 * pad > k:
             raise ValueError(f"padding {padding} is more than half of the kernel {kernel}")
-        room = size + 2 * pad - reach(k, d)
-        extra = -room % step if ceil_mode else 0
-        # No window may start after the last element.
-        overhang.append(extra if ceil_mode and 0 <= room + extra < size + pad else 0)
-    return _Plan(kernel, stride, dilation, padding, tuple(overhang))
+        if ceil_mode:
+            # No window may start after the last element. With no branch, the size can be free.
+            room = size + 2 * pad - reach(k, d)
+            last = min((room + step - 1) // step, (size + pad - 1) // step)
+            overhang.append(max(last * step - room, 0))
+    return _Plan(kernel, stride, dilation, padding, tuple(overhang) if ceil_mode else None)
 
 
 def _fold(reduce: Any, x: Any, plan: _Plan, neutral: float) -> Any:
     rank = len(plan.kernel)
-    x = padded(x, [(n, n + more) for n, more in zip(plan.padding, plan.overhang)], neutral)
-    sizes = x.shape[-rank:]
-    if (
-        plan.kernel == plan.stride
-        and plan.dilation == (1,) * rank
-        and all(n % k == 0 for n, k in zip(sizes, plan.kernel))
-    ):
-        # The gradient of a reshape takes no writes.
-        tiles = [part for n, k in zip(sizes, plan.kernel) for part in (n // k, k)]
+    if plan.overhang is not None or any(plan.padding):
+        overhang = plan.overhang or (0,) * rank
+        x = padded(x, [(n, n + more) for n, more in zip(plan.padding, overhang)], neutral)
+    if plan.kernel == plan.stride and plan.dilation == (1,) * rank:
+        # The gradient of a reshape takes no writes. Asking whether the cut is needed would tie
+        # a graph to one parity of its free sizes.
+        check_fits(x, plan.kernel, plan.dilation)
+        counts = [(n // k, k) for n, k in zip(x.shape[-rank:], plan.kernel)]
+        x = x[(..., *(slice(count * k) for count, k in counts))]
+        tiles = [part for pair in counts for part in pair]
         return reduce(x.reshape((*x.shape[:-rank], *tiles)), tuple(range(1 - 2 * rank, 0, 2)))
     return reduce(slide(x, plan.kernel, plan.stride, plan.dilation), tuple(range(-2 * rank, 0, 2)))
 
@@ -71,7 +81,7 @@ def _average(input: Any, plan: _Plan, count_include_pad: bool, divisor: int | No
         if divisor == 0:
             raise ValueError("divisor_override must not be 0")
         count = divisor
-    elif any(plan.overhang) or (any(plan.padding) and not count_include_pad):
+    elif plan.overhang is not None or (any(plan.padding) and not count_include_pad):
         ones = filled(input.shape[-rank:], 1, total)
         counted = padded(ones, [(n, n) for n in plan.padding], int(count_include_pad))
         unpadded = _Plan(plan.kernel, plan.stride, plan.dilation, (0,) * rank, plan.overhang)

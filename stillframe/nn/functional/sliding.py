@@ -34,8 +34,6 @@ def reach(size: int, dilation: int) -> int:
 
 def padded(x: Any, widths: Sequence[tuple[int, int]], value: float) -> Any:
     """`widths` has the amounts before and after each of the last axes."""
-    if all(width == (0, 0) for width in widths):
-        return x
     rank = len(widths)
     sizes = [before + n + after for n, (before, after) in zip(x.shape[-rank:], widths)]
     inside = [slice(before, before + n) for n, (before, _) in zip(x.shape[-rank:], widths)]
@@ -44,8 +42,7 @@ def padded(x: Any, widths: Sequence[tuple[int, int]], value: float) -> Any:
     return out
 
 
-def slide(x: Any, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]) -> Any:
-    """(..., H, W) as (..., kernel height, rows of windows, kernel width, columns of windows)."""
+def check_fits(x: Any, kernel: Sequence[int], dilation: Sequence[int]) -> None:
     rank = len(kernel)
     for n, k, d in zip(x.shape[-rank:], kernel, dilation):
         if n < reach(k, d):
@@ -53,6 +50,12 @@ def slide(x: Any, kernel: Sequence[int], stride: Sequence[int], dilation: Sequen
                 f"a kernel of {kernel} with dilation {dilation} is larger than "
                 f"the padded input of {x.shape[-rank:]}"
             )
+
+
+def slide(x: Any, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]) -> Any:
+    """(..., H, W) as (..., kernel height, rows of windows, kernel width, columns of windows)."""
+    check_fits(x, kernel, dilation)
+    rank = len(kernel)
     for at in range(rank):
         x = windows(x, x.ndim - rank + at, kernel[at], stride[at], dilation[at])
     return x

@@ -16,6 +16,7 @@ from stillframe.nn.layer import Layer
 from stillframe.nn.layers.weights import uniform
 
 State: TypeAlias = tuple[Any, ...]
+_EAGER_STEPS = 16  # the longest sequence that is not halved
 
 
 def _lstm_step(from_input: Any, from_hidden: Any, state: State) -> State:
@@ -145,21 +146,26 @@ class _Stack(_Recurrent):
             x, outputs = F.dropout(x, self.dropout, self.training and layer > 0), []
             for backwards in range(directions):
                 state = tuple(part[layer * directions + backwards] for part in start)
-                output, state = self._scan(x, state, layer, backwards)
+                suffix = _suffix(layer, backwards)
+                gates = F.linear(x, *self._weights("ih" + suffix))
+                output, state = self._scan(gates, state, self._weights("hh" + suffix), backwards)
                 outputs.append(output)
                 finals.append(state)
             x = np.concatenate(outputs, -1) if self.bidirectional else outputs[0]
         final = tuple(np.stack(parts) for parts in zip(*finals))
         return narrow(np.swapaxes(x, 0, 1) if swaps else x, input), _public(final, input)
 
-    def _scan(self, x: Any, state: State, layer: int, backwards: int) -> tuple[Any, State]:
-        suffix, step = _suffix(layer, backwards), self._kind.step
-        gates = F.linear(x, *self._weights("ih" + suffix))
-        weight, bias = self._weights("hh" + suffix)
+    def _scan(self, gates: Any, state: State, weights: Any, backwards: int) -> tuple[Any, State]:
+        if not gates._traced and len(gates) > _EAGER_STEPS:
+            # Eagerly, the gradient of each step's read and write is as large as the whole array.
+            halves = np.array_split(gates, 2)
+            for at in (1, 0) if backwards else (0, 1):
+                halves[at], state = self._scan(halves[at], state, weights, backwards)
+            return np.concatenate(halves), state
         # Writing into one array, and not appending to a list, lets the loop stay a loop.
-        output = filled((*x.shape[:-1], self.hidden_size), 0, gates)
-        for t in range(len(x) - 1, -1, -1) if backwards else range(len(x)):
-            state = step(gates[t], F.linear(state[0], weight, bias), state)
+        output, step = filled((*gates.shape[:-1], self.hidden_size), 0, gates), self._kind.step
+        for t in range(len(gates) - 1, -1, -1) if backwards else range(len(gates)):
+            state = step(gates[t], F.linear(state[0], *weights), state)
             output[t] = state[0]
         return output, state
 
