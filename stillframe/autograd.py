@@ -2,13 +2,16 @@
 
 import contextlib
 import functools
+import inspect
 import types
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, Self, TypeVar, cast
 
 from stillframe.runtime import differentiation, modes
 from stillframe.runtime.factories import to_tensor
 from stillframe.runtime.tensor import Tensor
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class _Mode(contextlib.ContextDecorator):
@@ -27,6 +30,33 @@ class _Mode(contextlib.ContextDecorator):
         # A decorated function may run in several threads at once.
         return type(self)(self._get, self._put, self._value)
 
+    def __call__(self, function: _Function) -> _Function:
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError("the mode would end before an async function runs; use `with` in it")
+        if not inspect.isgeneratorfunction(function):
+            return super().__call__(function)
+
+        @functools.wraps(function)
+        def generator(*args: Any, **kwargs: Any) -> Any:
+            return (yield from self._recreate_cm()._resuming(function(*args, **kwargs)))
+
+        return cast(_Function, generator)
+
+    def _resuming(self, inner: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        """The mode holds while `inner` runs, and not while it is suspended."""
+        resume: Callable[[Any], Any] = inner.send
+        given = None
+        while True:
+            try:
+                with self:
+                    value = resume(given)
+            except StopIteration as stop:
+                return stop.value
+            try:
+                resume, given = inner.send, (yield value)
+            except BaseException as error:  # GeneratorExit too
+                resume, given = inner.throw, error
+
 
 def no_grad() -> _Mode:
     """Inside this block, or a function decorated with it, results require no gradient."""
@@ -35,6 +65,8 @@ def no_grad() -> _Mode:
 
 def recompute(flag: bool = True) -> _Mode:
     """Tensors made inside this block are not kept for the backward pass, but computed again."""
+    if callable(flag):
+        raise TypeError("as a decorator, recompute needs parentheses: @recompute()")
     return _Mode(modes.is_recomputing, modes.set_recomputing, bool(flag))
 
 

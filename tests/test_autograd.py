@@ -213,3 +213,32 @@ def test_compiled_and_eager_draw_one_stream(jit):
         assert_allclose(actual[1], normal, atol=1e-5)
         assert abs(normal.mean().item()) < 0.05 and abs(normal.std().item() - 1) < 0.05
     assert (expected[0][0] != expected[1][0]).all()
+
+
+def test_no_grad_on_a_generator_holds_only_while_it_runs():
+    seen = []
+
+    @sf.no_grad()
+    def tokens():
+        try:
+            seen.append((yield sf.is_grad_enabled()))
+            yield sf.is_grad_enabled()
+        finally:
+            seen.append(sf.is_grad_enabled())
+
+    stream = tokens()
+    assert next(stream) is False and sf.is_grad_enabled()
+    assert stream.send("sent") is False
+    stream.close()
+    assert seen == ["sent", False] and sf.is_grad_enabled()
+    assert list(tokens()) == [False, False]
+
+
+def test_decorators_that_would_do_nothing_are_refused():
+    async def later():
+        pass
+
+    with pytest.raises(TypeError, match="async"):
+        sf.no_grad()(later)
+    with pytest.raises(TypeError, match="parentheses"):
+        sf.recompute(lambda x: x)
