@@ -119,6 +119,22 @@ def gradients_that_are_none(rank, compiled):
     same(shared, -4), same(lonely, -9), same(unused, 1)
 
 
+@program
+def all_ranks_skip_a_step_that_overflows_on_one(rank, compiled):
+    param = nn.Parameter(sf.zeros(2, np.float16))
+    opt = optim.SGD([param], lr=1)
+    opt.loss_scaling(scale=1024.0)
+
+    @compiled(full_graph=True)
+    def step(x):
+        opt.minimize((param * x).sum(), after_backward=distributed.average_gradients)
+
+    with np.errstate(over="ignore", invalid="ignore"):
+        for slopes in [(1, 3), (1, 100), (2, 4)]:
+            step(sf.full(2, slopes[rank], np.float16))
+    same(param, -5)
+
+
 def lookup(table, index):
     try:
         return table[index]

@@ -201,6 +201,7 @@ def test_a_copied_optimizer_follows_the_copied_model():
         (lambda p: optim.clip_grad_value_(p, -1), ValueError, "clip_value"),
         (lambda p: schedules.StepLR(optim.SGD([p]), 0), ValueError, "step_size"),
         (lambda p: schedules.SequentialLR(optim.SGD([p]), [], [1]), ValueError, "milestones"),
+        (lambda p: optim.SGD([{"param": [p]}]), ValueError, 'needs the key "params"'),
     ],
 )
 def test_bad_arguments(make, error, message):

@@ -5,7 +5,7 @@ counts are Tensors: every step takes the same path and reads the same Python val
 its counts in one vector, so that bias corrections cost one graph input and a few ops for all of it.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -41,6 +41,8 @@ class Optimizer:
             self.add_param_group(group)
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        if "params" not in param_group:
+            raise ValueError(f'a group needs the key "params", but has only {list(param_group)}')
         given = param_group["params"]
         params = (given,) if isinstance(given, Tensor) else tuple(_in_order(given))
         seen = {id(param) for group in self.param_groups for param in group["params"]}
@@ -90,15 +92,26 @@ class Optimizer:
             self._update(self._gradients())
 
     def minimize(
-        self, loss: Tensor, *, max_norm: float | None = None, clip_value: float | None = None
+        self,
+        loss: Tensor,
+        *,
+        max_norm: float | None = None,
+        clip_value: float | None = None,
+        after_backward: Callable[[list[Tensor]], object] | None = None,
     ) -> None:
-        """Clear the gradients, compute those of `loss`, clip them if asked to, and step."""
+        """Clear the gradients, compute those of `loss`, clip them if asked to, and step.
+
+        `after_backward`, such as `distributed.average_gradients`, is called with the parameters
+        while their gradients are still scaled, so that all ranks skip the same steps.
+        """
         scaler = self._scaler
         self.zero_grad()
         if scaler is None:
             loss.backward()
         else:
             scale = scaler.backward(loss)
+        if after_backward is not None:
+            after_backward([param for group in self.param_groups for param in group["params"]])
         with no_grad():
             # In float32, since the gradients that scaling rescues are too small for float16.
             gradients = self._gradients()
