@@ -1,6 +1,7 @@
 """What saved programs and ONNX files are both made from."""
 
 import inspect
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,14 @@ from stillframe.nn import Layer
 from stillframe.tracer.cache import describe
 from stillframe.tracer.exporting import Standalone, export
 from stillframe.tracer.specs import InputSpec
+
+
+def check_path(name: str, path: object) -> None:
+    """Before tracing, which would take a path among the examples for an argument."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(
+            f"the order is {name}(fn, path, *example_args), but path is a {type(path).__name__}"
+        )
 
 
 def standalone(function: Any, examples: Sequence[Any]) -> Standalone:

@@ -103,6 +103,7 @@ class Builder:
         self.origin: Origin = None
         self.arrays: dict[str, Any] = {}  # weights and constants
         self.symbols: ChainMap[Symbol, Value] = ChainMap()
+        self.free: set[Symbol] = set()  # those that are sizes of the inputs
         self._known: ChainMap[object, Value] = ChainMap()
         self._constants: dict[object, Value] = {}
         self._names: set[str] = set()

@@ -40,7 +40,7 @@ def encode(b: Builder, name: str, size_names: Mapping[Size, str]) -> bytes:
 
 
 def _prune(body: Body, needed: set[str]) -> None:
-    """Keep the steps that lead to an output. That drops checks, and all that only they need."""
+    """Keep the steps that lead to an output. That drops checks on data, and what they need."""
     needed.update(body.outputs)
     kept = []
     for step in reversed(body.steps):

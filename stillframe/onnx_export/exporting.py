@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from stillframe.deploying import standalone
+from stillframe.deploying import check_path, standalone
 from stillframe.files import write_atomically
 from stillframe.ir.sizes import Size, symbols_in
 from stillframe.ir.types import INDEX
@@ -28,6 +28,7 @@ def export_onnx(fn: Any, path: str | os.PathLike[str], *example_args: Any) -> No
         raise ModuleNotFoundError(
             "export_onnx needs the onnx package: pip install 'stillframe[onnx]'", name=error.name
         ) from error
+    check_path("export_onnx", path)
     program = standalone(fn, example_args)
     _check_pure(fn, program)
     builder, size_names = _build(fn, program)
@@ -68,6 +69,7 @@ def _build(fn: Any, program: Standalone) -> tuple[Builder, dict[Size, str]]:
                 (symbol,) = symbols_in(size)
                 shape = b.emit("Shape", value, dtype=INDEX)
                 b.symbols[symbol] = b.emit("Gather", shape, b.const(axis))
+    b.free.update(b.symbols)
     weights = [b.stored(array, name) for name, array in program.weights.items()]
     outputs = lower(b, graph, inputs + weights)
     b.origin = None

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from stillframe.ir.graph import Graph, Node, result
+from stillframe.ir.graph import Graph, Node, parameter, reachable, result
 from stillframe.ir.op import Elementwise
-from stillframe.ir.ops.control import cond, loop
+from stillframe.ir.ops.control import cond, loop, require
 from stillframe.ir.sizes import symbols_in
 from stillframe.ir.types import BOOL, INDEX
 from stillframe.onnx_export.builder import FLAG, NUMBER, Body, Builder, NoForm, Value
@@ -25,7 +25,25 @@ def lower(b: Builder, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
             values[node] = _loop(b, node, operands)
         else:
             values[node] = _plain(b, node, operands)
-    return [values[node] for node in graph.outputs]
+    outputs = [values[node] for node in graph.outputs]
+    for check in graph.checks:
+        if outputs and check.op is require and _is_about_sizes(b, check.inputs[0]):
+            b.origin = check.origin
+            outputs[0] = _only_if(b, values[check.inputs[0]], outputs[0])
+    return outputs
+
+
+def _is_about_sizes(b: Builder, condition: Node) -> bool:
+    """The graph would give other values than the function for inputs that fail such a check."""
+    reads_data = reachable([condition], lambda node: node.op is not parameter)[1]
+    return not reads_data and set(Graph((), (condition,)).symbols) <= b.free
+
+
+def _only_if(b: Builder, condition: Value, x: Value) -> Any:
+    """ONNX cannot raise, but an index out of range is an error, which shows the node's name."""
+    zero = b.fresh(INDEX, "unsupported_input_sizes")
+    b.step("Gather", [b.const([0]), b.cast(~condition, INDEX)], zero)
+    return b.emit("Reshape", x, b.emit("Shape", x, dtype=INDEX) + zero, allowzero=1)
 
 
 def _plain(b: Builder, node: Node, operands: list[Value]) -> Any:

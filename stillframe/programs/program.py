@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stillframe.autograd import no_grad
-from stillframe.deploying import standalone
+from stillframe.deploying import check_path, standalone
 from stillframe.files import write_atomically
 from stillframe.ir.sizes import Symbol, symbols_in
 from stillframe.kernels.executable import GraphFailed
@@ -26,13 +26,14 @@ from stillframe.runtime.tensor import Tensor
 from stillframe.tracer.markers import not_to_static
 
 
-def save_program(function: Any, path: str | os.PathLike[str], *example_args: Any) -> None:
+def save_program(fn: Any, path: str | os.PathLike[str], *example_args: Any) -> None:
     """Trace a function or a Layer on these arguments, and write its graph and weights to a file.
 
     An `InputSpec` may stand for a Tensor, and says which sizes are free. Without any, the leading
     size of each array is free if the function allows that. The function must be one graph.
     """
-    program = standalone(function, example_args)
+    check_path("save_program", path)
+    program = standalone(fn, example_args)
     try:
         description, tensors = describe(program)
         text = json.dumps(description, separators=(",", ":"))
@@ -69,7 +70,7 @@ class Program:
         self._written = [at for at, node in enumerate(self._inputs) if node in graph.writes]
         has_state = len(graph.writes) > len(self._written)
         self._lock: Any = threading.Lock() if has_state else contextlib.nullcontext()
-        self._is_native = backend == "native"
+        self._backend = backend
         self._run = backends.build(graph, backend, devices.CPU)
         self._accepted: dict[tuple[Any, ...], tuple[int, ...]] = {}  # the symbols, by shapes
 
@@ -81,6 +82,13 @@ class Program:
         """Copies of the weights as they are now."""
         with self._lock:
             return {name: Tensor(array.copy()) for name, array in self._saved.weights.items()}
+
+    def __reduce__(self) -> Any:
+        """Native code cannot be copied, so a copy is read and compiled again."""
+        with self._lock:
+            description, tensors = describe(self._saved)
+            tensors = {name: array.copy() for name, array in tensors.items()}
+        return _rebuild, (json.dumps(description), tensors, self._backend)
 
     @not_to_static
     def __call__(self, *args: Any) -> Any:
@@ -104,7 +112,7 @@ class Program:
             try:
                 return self._run(*args)
             except GraphFailed as error:
-                if error.__cause__ is not None or not self._is_native:
+                if error.__cause__ is not None or self._backend != "native":
                     raise
             return self._reference(*args)  # native code knows only that something failed
         except GraphFailed as error:
@@ -161,6 +169,10 @@ class Program:
                 if np.shares_memory(array, other.array):
                     problem = f"the program writes to {label}, which overlaps {other.label}"
                     raise ValueError(f"{problem}; pass a copy of one")
+
+
+def _rebuild(text: str, tensors: dict[str, NDArray[Any]], backend: str) -> Program:
+    return Program(read(json.loads(text), tensors), backend)
 
 
 def _overwrite(target: Any, array: NDArray[Any]) -> None:

@@ -162,13 +162,34 @@ def test_a_refusal_names_the_line_and_leaves_the_old_file(tmp_path, function, re
     assert not STATE.any()
 
 
-def test_checks_and_unused_work_are_dropped(tmp_path):
-    def function(x, y):
+def test_checks_on_data_and_unused_work_are_dropped(tmp_path):
+    def function(x, index):
         np.fft.fft(x)
-        return x + y
+        x[index]
+        return x + x
 
-    specs = sf.InputSpec([None]), sf.InputSpec([None])
+    specs = sf.InputSpec([None]), sf.InputSpec([], "int64")
     assert Exported(tmp_path, function, *specs).op_types() == {"Add", "Identity"}
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x + 1 if any(n % 2 for n in x.shape) else x - 1,
+        lambda x: x.sum() if 1 in x.shape else x.max(),
+    ],
+)
+def test_sizes_that_the_graph_is_wrong_for_are_an_error(tmp_path, function):
+    model = Exported(tmp_path, function, sf.InputSpec([None, None]))
+    model.check(sf.randn((2, 4)))
+    with pytest.raises(Exception, match="unsupported_input_sizes"):
+        model(sf.randn((1, 4)))
+
+
+@pytest.mark.parametrize("write", [export_onnx, sf.save_program])
+def test_examples_before_the_path_are_explained(tmp_path, write):
+    with pytest.raises(TypeError, match=r"\(fn, path, \*example_args\), but path is a tuple"):
+        write(nn.ReLU(), (sf.ones(2),), tmp_path / "model")
 
 
 def test_a_full_disk_leaves_the_old_file(tmp_path, monkeypatch):

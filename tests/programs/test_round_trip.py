@@ -1,5 +1,7 @@
 """A loaded program does what the function did."""
 
+import copy
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -43,6 +45,22 @@ def test_any_batch_size(name, reloaded):
     program = reloaded(function, *arguments(5))
     for n in (5, 1, 2, 3, 37):
         assert_same(program(*arguments(n)), function(*arguments(n)))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_program_pickles(name, tmp_path):
+    function, arguments = CASES[name]
+    save_program(function, tmp_path / "program", *arguments(5))
+    program = pickle.loads(pickle.dumps(load_program(tmp_path / "program", "array")))
+    assert_same(program(*arguments(3)), function(*arguments(3)))
+
+
+def test_a_copy_has_the_state_so_far_and_then_its_own(reloaded):
+    total = np.zeros(2)
+    program = reloaded(lambda x: np.add(total, x.sum(), out=total) * 1, np.ones(3))
+    program(np.ones(3))
+    twin = copy.deepcopy(program)
+    assert twin(np.ones(2)).tolist() == [5, 5] and program(np.ones(1)).tolist() == [4, 4]
 
 
 def test_fresh_process_needs_no_source(tmp_path):
