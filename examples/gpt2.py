@@ -103,7 +103,9 @@ def load_model() -> GPT2:
 
 
 def load_tokenizer() -> Any:
-    return Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    tokenizer: Any = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    # From tokenizers 1.0 on, only a compiled one encodes and decodes.
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def next_token(model: GPT2, tokens: Any, start: int) -> Any:
