@@ -137,7 +137,10 @@ def _refuse_gradient(value: Any) -> None:
 
 
 class custom_vjp:
-    """A function whose gradient is the one given to `defvjp`."""
+    """A function whose gradient is the one given to `defvjp`.
+
+    The rule reaches only arguments: a Parameter that needs a gradient must be one of them.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())

@@ -115,7 +115,7 @@ class Explanation:
                 profiling.describe(step),
                 spent * 1e-9 / timed,
                 runs[step] / timed,
-                sorted(profiling.origins(step)),
+                sorted(origin for origin in profiling.origins(step) if origin[1]),
             )
             for step, spent in nanoseconds.most_common()
             if runs[step]

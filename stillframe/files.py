@@ -54,6 +54,8 @@ def _is_array(value: object) -> bool:
 def _describe(value: Any, keys: tuple[Any, ...], arrays: dict[str, NDArray[Any]]) -> Any:
     """The JSON for `value`. Its arrays go into `arrays`, named after the keys that lead to them."""
     name = ".".join(map(str, keys))
+    if hasattr(value, "mask") and isinstance(value, np.ma.MaskedArray):  # np.ma loads slowly
+        raise TypeError(f"cannot save {name} with its mask; save its data and its mask apart")
     if _is_array(value):
         # Not numpy(), after which the tape would have to copy whatever it saves of this Tensor.
         data = value._real("save()") if isinstance(value, Tensor) else value
@@ -73,7 +75,8 @@ def _describe(value: Any, keys: tuple[Any, ...], arrays: dict[str, NDArray[Any]]
     if isinstance(value, list | tuple):
         items = [_describe(item, (*keys, at), arrays) for at, item in enumerate(value)]
         return items if isinstance(value, list) else {"tuple": items}
-    plain = value.item() if isinstance(value, np.generic) else value
+    is_plain = isinstance(value, np.generic) and value.dtype.kind not in "mM"  # times have units
+    plain = value.item() if is_plain else value
     if plain is None or isinstance(plain, int | float | str):
         return plain
     advice = "; save its state_dict()" if hasattr(value, "state_dict") else ""

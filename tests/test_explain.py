@@ -203,3 +203,8 @@ def test_names_are_only_data_in_guards_and_effects(name):
             assert getattr(holder, name + "!") is table[name + "!"] is result[name]
     assert cache.hit_count and cache.retranslations and not cache.graph_breaks
     assert all(map(str, cache.retranslations))
+
+
+def test_a_profile_of_our_own_layer_names_no_line():
+    kernels = sf.explain(sf.nn.Linear(2, 2), sf.ones((1, 2))).profile(1).kernels
+    assert kernels and not any(kernel.origins for kernel in kernels)

@@ -140,6 +140,8 @@ def test_an_error_names_the_file_and_the_cause(path, cause):
         (nn.Linear(1, 1), "takes a dict"),
         ({"run": {"model": nn.Linear(1, 1)}}, r"run.model, which is a Linear; save its state_dict"),
         ({"z": np.zeros(1, complex)}, "z: safetensors has no complex128"),
+        ({"m": np.ma.array([1], mask=[True])}, "m with its mask"),
+        ({"t": np.timedelta64(1, "ns")}, "t, which is a timedelta64"),
         ({(1, 2): 3}, r"key \(1, 2\)"),
     ],
 )

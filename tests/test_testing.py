@@ -208,3 +208,15 @@ def test_the_checks_work_without_pytest():
         "sf.testing.assert_results(lambda x: x + 1, np.ones(2));"
         "sf.testing.function_tester(sf.sin, np.sin, [np.ones(2)], backends=['array'])",
     )
+
+
+def test_both_runs_draw_the_same_random_numbers():
+    before = sf.get_rng_state()
+    testing.assert_results(nn.Dropout(), sf.ones(64))
+    assert sf.get_rng_state() - before == 64
+
+
+@pytest.mark.parametrize("inputs", [[sf.ones(2, requires_grad=True)], np.ones((1, 2))])
+def test_inputs_that_would_go_unchecked_are_refused(inputs):
+    with pytest.raises(TypeError, match="list of NumPy arrays"):
+        testing.function_tester(lambda x: x * x.detach(), np.square, inputs)

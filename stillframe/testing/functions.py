@@ -41,6 +41,8 @@ def function_tester(
     gives a gradient for each input, and replaces finite differences. `rtol` and `atol` replace the
     tolerances of the comparisons with `reference` and `ref_grad`.
     """
+    if not isinstance(inputs, list | tuple) or any(isinstance(x, Tensor) for x in inputs):
+        raise TypeError("inputs is a list of NumPy arrays and constants; each run makes Tensors")
     inputs = [np.asarray(x) if isinstance(x, np.generic) else x for x in inputs]
     flags = list(map(_is_float, inputs)) if requires_grad is None else requires_grad
     if len(flags) != len(inputs):
