@@ -311,10 +311,11 @@ class Tensor(NDArrayLike):
 
     # Leaving
 
-    def to(self, device: Any) -> Any:
+    def to(self, device: Any) -> Tensor:
         """This tensor on a device, or in a dtype: itself, if it is so already."""
         if isinstance(device, type | np.dtype):
-            return self.astype(device, copy=False)
+            converted: Tensor = self.astype(device, copy=False)
+            return converted
         target = devices.parse(device)
         if target == self.device:
             return self

@@ -23,15 +23,16 @@ def compiled_if(
     """The test gets the first argument, which `per_instance` gives translations of its own."""
 
     def decorate(function: _Function) -> _Function:
-        versions: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        versions: dict[int, Any] = {}
 
         def choose(*args: Any, **kwargs: Any) -> Any:
             if not args or not is_worthwhile(args[0]):
                 return function(*args, **kwargs)
             owner = args[0] if per_instance else function
-            if owner not in versions:
-                versions[owner] = compiled(function, _OPTIONS, own_cache=unread_cache())
-            return versions[owner](*args, **kwargs)
+            if id(owner) not in versions:
+                versions[id(owner)] = compiled(function, _OPTIONS, own_cache=unread_cache())
+                weakref.finalize(owner, versions.pop, id(owner), None)
+            return versions[id(owner)](*args, **kwargs)
 
         return cast(_Function, markers.like(function, choose))
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from stillframe.ir.op import Elementwise, Op, Value
-from stillframe.ir.ops.elementwise import where
+from stillframe.ir.ops.elementwise import cast, where
+from stillframe.ir.ops.reductions import accumulator
 from stillframe.ir.ops.sources import iota, scalar
 from stillframe.ir.ops.views import broadcast, reshape, zeros
 from stillframe.ir.scalar import Element, Emitter
@@ -45,12 +46,17 @@ def _gather_type(x: ArrayType, *indices: ArrayType) -> ArrayType:
     return ArrayType(x.dtype, picked + x.shape[len(indices) :])
 
 
+def _gather_grad(g: Value, shape: Shape, indices: Sequence[Value]) -> Value:
+    wide = g if accumulator(g.dtype) == g.dtype else cast(g, dtype=accumulator(g.dtype))
+    return scatter(zeros(wide, shape), wide, *indices, add=True)
+
+
 gather: Op = Op(
     name="gather",
     infer=_gather_type,
     # NumPy takes 0-d indices for integers, and would give a view.
     array=lambda xp, x, *indices: x[indices] if any(i.ndim for i in indices) else x[indices].copy(),
-    grads=(lambda g, shape, indices: scatter(zeros(g, shape), g, *indices, add=True),),
+    grads=(_gather_grad,),
 )
 
 

@@ -15,7 +15,10 @@ from stillframe.optim.clipping import clip_norm, clip_values, widened
 from stillframe.optim.scaling import LossScaler
 from stillframe.runtime.factories import full, to_tensor, zeros
 from stillframe.runtime.tensor import Tensor
+from stillframe.tracer.library import compiled_if
 from stillframe.tracer.markers import capture_control_flow
+
+_LARGE = 1 << 16  # elements, from which fusing the update of one parameter soon pays
 
 Group: TypeAlias = dict[str, Any]
 Params: TypeAlias = Iterable[Tensor] | Iterable[Mapping[str, Any]]
@@ -139,6 +142,14 @@ class Optimizer:
         if condition:
             self._update(gradients)
 
+    def _is_worth_compiling(self) -> bool:
+        return any(
+            grad is not None and (grad._is_native_gradient or grad._data.size >= _LARGE)
+            for group in self.param_groups
+            for grad in [param._grad for param in group["params"]]
+        )
+
+    @compiled_if(_is_worth_compiling, per_instance=True)
     def _update(self, gradients: Gradients) -> None:
         for group, grads in zip(self.param_groups, gradients):
             active = [at for at, grad in enumerate(grads) if grad is not None]

@@ -1,6 +1,7 @@
 """Compiled training follows eager training, step for step."""
 
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import stillframe as sf
 import stillframe.nn.functional as F
 from stillframe import nn, optim
+from stillframe.runtime import backends
 from stillframe.testing.comparison import assert_same
 
 OPTIMIZERS = {
@@ -208,3 +210,45 @@ def test_a_step_that_fails_before_clearing_keeps_the_gradients():
     with pytest.raises(IndexError):
         step(sf.to_tensor([7]))
     assert weight.grad.tolist() == [1, 1, 1]
+
+
+def test_the_loss_and_the_update_of_a_compiled_model_are_compiled(monkeypatch):
+    def train(compile):
+        sf.seed(0)
+        model, x, y = sf.nn.Linear(5, 3), sf.randn((8, 5)), sf.arange(8) % 3
+        forward, opt, losses = compile(model), sf.optim.Adam(model.parameters(), 0.1), []
+        for _ in range(4):
+            opt.zero_grad()
+            losses.append(sf.nn.functional.cross_entropy(forward(x), y))
+            losses[-1].backward()
+            opt.step()
+        return [loss.item() for loss in losses]
+
+    built, original = [], backends.build
+    monkeypatch.setattr(backends, "build", lambda *args: built.append(args) or original(*args))
+    expected = train(lambda model: model)
+    assert not built
+    with sf.translation_cache() as cache:
+        np.testing.assert_allclose(train(sf.to_static), expected, rtol=1e-5)
+    assert cache.translate_count == 1
+    assert sum(bool(graph.writes) for graph, *_ in built) == 1
+    assert train(sf.to_static) == train(sf.to_static)
+    logits = sf.to_static(sf.nn.Linear(5, 3))(sf.ones((2, 5)))
+    assert "compiled" in repr(sf.nn.functional.mse_loss(logits, sf.ones((2, 3))).grad_fn)
+
+
+def test_an_optimizer_that_has_compiled_its_update_is_freed():
+    weight = sf.ones(1 << 16, requires_grad=True)
+    opt = sf.optim.SGD([weight], 0.5)
+    opt.minimize(weight.sum())
+    assert set(weight.tolist()) == {0.5}
+    alive = weakref.ref(weight)
+    del opt, weight
+    assert alive() is None
+
+
+@pytest.mark.parametrize("compile", [lambda function: function, sf.to_static])
+def test_the_float16_gradient_of_indexing_sums_in_float32(compile):
+    weight = sf.ones(2, sf.float16, requires_grad=True)
+    compile(lambda at: weight[at].astype(sf.float32).sum().backward())(sf.zeros(5000, sf.int64))
+    assert weight.grad.tolist() == [5000, 0]

@@ -76,11 +76,12 @@ def convolve(
     x, widths = widen(input), padding_widths(padding, kernel, stride, dilation)
     if any(width != (0, 0) for width in widths):
         x = padded(x, widths, 0)
+    grouped = () if groups == 1 else (groups,)
+    x = x.reshape((*batch, *grouped, channels // groups, *x.shape[-rank:]))
     patches = slide(x, kernel, stride, dilation)
     if rank == 2:
         patches = np.swapaxes(patches, -3, -2)  # (..., C, kh, kw, rows, columns)
     places, depth = patches.shape[-rank:], math.prod(weight.shape[1:])
-    grouped = () if groups == 1 else (groups,)
     columns = patches.reshape((*batch, *grouped, depth, math.prod(places)))
     product = widen(weight).reshape((*grouped, outputs // groups, depth)) @ columns
     result = product.reshape((*batch, outputs, *places))

@@ -13,6 +13,9 @@ from stillframe.nn.functional.arrays import (
     narrow,
     widen,
 )
+from stillframe.tracer.library import compiled_if, is_native_result
+
+_follows_model = compiled_if(is_native_result)
 
 
 def _reduce(losses: Any, reduction: str) -> Any:
@@ -63,6 +66,7 @@ def _label_loss(
     return np.sum(losses) / np.sum(shares) if reduction == "mean" else _reduce(losses, reduction)
 
 
+@_follows_model
 def nll_loss(
     input: Any,
     target: Any,
@@ -79,6 +83,7 @@ def nll_loss(
     return narrow(_label_loss(widen(input), target, weight, ignore_index, reduction, 0.0), input)
 
 
+@_follows_model
 def cross_entropy(
     input: Any,
     target: Any,
@@ -123,11 +128,13 @@ def _times(values: Any, name: str, weight: Any) -> Any:
     return values * weight
 
 
+@_follows_model
 def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Any:
     x, y = _paired(input, target)
     return narrow(_reduce(np.square(x - y), reduction), input)
 
 
+@_follows_model
 def l1_loss(input: Any, target: Any, *, reduction: str = "mean") -> Any:
     x, y = _paired(input, target)
     return narrow(_reduce(np.abs(x - y), reduction), input)
@@ -142,11 +149,13 @@ def _huber(input: Any, target: Any, delta: float) -> Any:
     return inner * (distance - 0.5 * inner)
 
 
+@_follows_model
 def huber_loss(input: Any, target: Any, *, reduction: str = "mean", delta: float = 1.0) -> Any:
     """Half the squared difference up to `delta`, and a straight line from there."""
     return narrow(_reduce(_huber(input, target, delta), reduction), input)
 
 
+@_follows_model
 def smooth_l1_loss(input: Any, target: Any, *, reduction: str = "mean", beta: float = 1.0) -> Any:
     """`huber_loss` divided by its `delta`."""
     if beta == 0:
@@ -159,6 +168,7 @@ def _bounded_log(x: Any) -> Any:
     return np.where(x == 0, -100, np.maximum(np.log(np.where(x == 0, 1, x)), -100))
 
 
+@_follows_model
 def binary_cross_entropy(
     input: Any, target: Any, weight: Any = None, *, reduction: str = "mean"
 ) -> Any:
@@ -168,6 +178,7 @@ def binary_cross_entropy(
     return narrow(_reduce(_times(losses, "weight", weight), reduction), input)
 
 
+@_follows_model
 def binary_cross_entropy_with_logits(
     input: Any, target: Any, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None
 ) -> Any:
@@ -177,6 +188,7 @@ def binary_cross_entropy_with_logits(
     return narrow(_reduce(_times(losses, "weight", weight), reduction), input)
 
 
+@_follows_model
 def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool = False) -> Any:
     """`input` holds log-probabilities. "batchmean" divides the sum by the size of axis 0."""
     x, y = _paired(input, target)

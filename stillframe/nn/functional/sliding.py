@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from stillframe.nn.functional.arrays import filled
 from stillframe.runtime.functions.primitives import windows
 
@@ -55,7 +57,8 @@ def check_fits(x: Any, kernel: Sequence[int], dilation: Sequence[int]) -> None:
 def slide(x: Any, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]) -> Any:
     """(..., H, W) as (..., kernel height, rows of windows, kernel width, columns of windows)."""
     check_fits(x, kernel, dilation)
-    rank = len(kernel)
-    for at in range(rank):
-        x = windows(x, x.ndim - rank + at, kernel[at], stride[at], dilation[at])
-    return x
+    if len(kernel) == 2:
+        # The gradient undoes the last step first, and this way on whole planes at a time.
+        x = np.swapaxes(windows(x, x.ndim - 1, kernel[1], stride[1], dilation[1]), -3, -2)
+        return np.moveaxis(windows(x, x.ndim - 2, kernel[0], stride[0], dilation[0]), -4, -2)
+    return windows(x, x.ndim - 1, kernel[0], stride[0], dilation[0])
