@@ -16,31 +16,31 @@ def verify(graph: Graph, nested: bool = False) -> None:
     _require(not (nested and graph.writes), "a region writes to its inputs")
     defined, checks = set(graph.inputs), set(graph.checks)
     for node in graph.nodes:
-        _require(defined.issuperset(node.inputs), f"{node} reads a value from outside its graph")
-        _require(not node.may_fail or node in checks, f"{node} may fail but is not a check")
+        _require(defined.issuperset(node.inputs), "{} reads a value from outside its graph", node)
+        _require(not node.may_fail or node in checks, "{} may fail but is not a check", node)
         _verify_operands(node)
         for region in node.regions:
             verify(region, nested=True)
         defined.add(node)
     _require(defined.issuperset(graph.roots), "a result comes from outside its graph")
     for target, value in graph.writes.items():
-        _require(target in graph.inputs, f"{target} is written but is not an input")
+        _require(target in graph.inputs, "{} is written but is not an input", target)
         fits = target.dtype == value.dtype and same_shape(target.shape, value.shape)
-        _require(fits, f"{value} is written to {target}")
+        _require(fits, "{} is written to {}", value, target)
 
 
 def _verify_operands(node: Node) -> None:
     for operand in node.inputs:
         single = isinstance(operand.type, ArrayType)
-        _require(single != (node.op is result), f"{node} cannot take {operand}")
+        _require(single != (node.op is result), "{} cannot take {}", node, operand)
     try:
         inferred = node.op.infer(*(operand.type for operand in node.inputs), **node.attrs)
     except (TypeError, ValueError, IndexError) as error:
         raise InvalidGraph(f"{node}: {error}") from error
-    _require(inferred == node.type, f"{node} should have type {inferred}")
+    _require(inferred == node.type, "{} should have type {}", node, inferred)
     if node.op in (gather, scatter):
         for index in node.inputs[len(node.op.grads) :]:
-            _require(_is_checked(index), f"{node} has an unchecked index")
+            _require(_is_checked(index), "{} has an unchecked index", node)
 
 
 def _is_checked(index: Node) -> bool:
@@ -50,6 +50,6 @@ def _is_checked(index: Node) -> bool:
     return index.op in (check_index, positions, parameter)
 
 
-def _require(holds: bool, problem: str) -> None:
+def _require(holds: bool, problem: str, *subjects: object) -> None:
     if not holds:
-        raise InvalidGraph(problem)
+        raise InvalidGraph(problem.format(*subjects))

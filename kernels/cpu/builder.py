@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import struct
 import sys
@@ -24,6 +25,7 @@ _NEUTRAL = {"add": "0", "mul": "1", "sdiv": "1"}
 _NAMED_TYPES = {BOOL: "i1", POINTER: "ptr", **FLOATS}
 
 
+@functools.cache
 def llvm_type(dtype: DType, lanes: int = 1) -> str:
     """A dtype that we have no arithmetic for is an integer of its size, which we can still move."""
     element = _NAMED_TYPES.get(dtype) or f"i{8 * dtype.itemsize}"
@@ -32,7 +34,8 @@ def llvm_type(dtype: DType, lanes: int = 1) -> str:
 
 def _arithmetic(real: str, signed: str, unsigned: str = "") -> tuple[Any, Any]:
     def apply(code: Function, left: Any, right: Any) -> Value:
-        a, b = code.unify(left, right)
+        is_alike = type(left) is type(right) and left.lanes == right.lanes
+        a, b = (left, right) if is_alike else code.unify(left, right)
         if a.dtype == INDEX and b.name == _NEUTRAL.get(signed):
             return a  # which keeps the address of a single element constant, and it in a register
         name = real if a.dtype in FLOATS else signed if a.dtype.kind == "i" else unsigned or signed
@@ -62,10 +65,7 @@ class Value:
 
     def __init__(self, code: Function, name: str, dtype: DType, lanes: int = 1) -> None:
         self.code, self.name, self.dtype, self.lanes = code, name, dtype, lanes
-
-    @property
-    def type(self) -> str:
-        return llvm_type(self.dtype, self.lanes)
+        self.type = llvm_type(dtype, lanes)
 
     @property
     def suffix(self) -> str:
@@ -204,8 +204,10 @@ class Function:
 
     def unify(self, *operands: Operand) -> list[Value]:
         """Give numbers the dtype of the values beside them, and elements the lanes of vectors."""
-        given = [each for each in operands if isinstance(each, Value)]
-        dtype, lanes = given[0].dtype if given else INDEX, max((v.lanes for v in given), default=1)
+        dtype, lanes = INDEX, 1
+        for each in reversed(operands):
+            if isinstance(each, Value):
+                dtype, lanes = each.dtype, max(lanes, each.lanes)
         return [self.splat(self.operand(each, dtype), lanes) for each in operands]
 
     def splat(self, x: Value, lanes: int) -> Value:

@@ -166,11 +166,13 @@ class Matmul:
 
         def cells() -> Any:
             for row, sums in zip(rows, tile):
+                place = self._in_sums(row, 0) if self.offsets else self._at(self.c, row, column)
                 for start, mask, total in zip(starts, self.masks, sums):
-                    if self.offsets:
-                        yield total, self._in_sums(row, start), None
-                    else:
-                        yield total, self._at(self.c, row, column + start), mask
+                    yield (
+                        total,
+                        code.offset(place, start, self.dtype),
+                        None if self.offsets else mask,
+                    )
 
         if not isinstance(self.depth, int) or self.depth > _DEPTH:
             with code.when(first > 0):
