@@ -222,6 +222,14 @@ class Function:
         )
         return self.shuffle(first, first, [0] * lanes)
 
+    def vector(self, elements: Sequence[Value]) -> Value:
+        if isinstance(elements[0], Pair):
+            return Pair.each(lambda *parts: self.vector(parts), *elements)
+        x = Value(self, "poison", elements[0].dtype, len(elements))
+        for lane, element in enumerate(elements):
+            x = self.value(f"insertelement {x}, {element}, i64 {lane}", x.dtype, x.lanes)
+        return x
+
     def counting(self, lanes: int, dtype: DType = INDEX) -> Value:
         """The vector 0, 1, 2, ..."""
         items = ", ".join(f"{llvm_type(dtype)} {lane}" for lane in range(lanes))
@@ -345,6 +353,10 @@ class Function:
             how = "store" if pointer.lanes == 1 else "scatter"
             name = f"llvm.masked.{how}.{x.suffix}.{pointer.suffix}"
             self.call(name, None, x, pointer, self._mask(mask, x.lanes))
+
+    def prefetch(self, pointer: Value) -> None:
+        read, into_every_cache, data = (self.const(each, INT) for each in (0, 3, 1))
+        self.call("llvm.prefetch.p0", None, pointer, read, into_every_cache, data)
 
     def _storable(self, x: Value) -> Value:
         return self.convert("zext", x, BYTE) if x.dtype == BOOL else x

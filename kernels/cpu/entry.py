@@ -31,7 +31,6 @@ from stillframe.kernels.loops import (
     flatten,
 )
 
-_MOST_CHUNKS = 256
 _PATIENCE = 2000 * CHUNK_WORK  # the work between two looks for Ctrl-C: some 20 ms
 _CACHED, _CROSSING_WORK = 1 << 20, 32  # bytes in a core's own cache; the cost of moving each
 _STEP_WORK = 100  # what any step in a loop is taken to cost
@@ -137,7 +136,9 @@ class Entry(Workspace):
             elif isinstance(rendered, nests.Nest) and rendered.leaves_partials:
                 self._fold_in_parts(rendered)
             elif rendered is not None:
-                self._launch(rendered.kernel, self._grain(rendered.kernel, _MOST_CHUNKS))
+                self._launch(
+                    rendered.kernel, self._grain(rendered.kernel, rendered.kernel.most_chunks)
+                )
             if rendered is not None and step.may_fail():
                 self._leave_if(self.load(self.failed, BOOL), self.stop)
 

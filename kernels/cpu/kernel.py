@@ -33,6 +33,7 @@ class Kernel(Function):
         self.count, self.work = count, work
         self.arguments: dict[Argument, Value] = {}
         self.multiple = 1  # of tasks, that a chunk should be
+        self.most_chunks = 256
         self.total = total = count * work
         # A size that a caller passes may be of any magnitude next time.
         unknown = not isinstance(total, int) and not is_local(total)

@@ -14,7 +14,8 @@ from stillframe.kernels.cpu.threads import thread_count
 from stillframe.kernels.loops import Product, Region
 
 _DEPTH = 512  # of a panel, which then fits the level 2 cache with room to spare
-_COMPACT = 64_000  # bytes
+_COMPACT, _UNCACHED = 64_000, 1_000_000  # bytes
+_AHEAD = 16  # rows
 _TALLEST, _SHORTEST = 512, 32  # rows in a block
 _TOLERABLE_WASTE = 0.05  # of all vectors, beyond the last column
 
@@ -111,9 +112,17 @@ class Matmul:
             with code.loop(top, bottom, self.rows) as row:
                 self._tile(row, column, first, count)
 
+    def _look_ahead(self, k: Value, column: Value) -> None:
+        """A panel takes a few lines from each page of a large matrix, which no hardware foresees."""
+        size = example(product(self.b.shape[-2:])) * self.dtype.itemsize
+        if size > _UNCACHED and self.b.strides[-1] == 1:
+            for start in range(0, self.columns, self.lanes):
+                self.kernel.prefetch(self._at(self.b, k + _AHEAD, column + start))
+
     def _pack(self, first: Value, count: Value, column: Value) -> None:
         code = self.kernel
         with code.loop(0, count) as k:
+            self._look_ahead(first + k, column)
             for start, mask in zip(range(0, self.columns, self.lanes), self.masks):
                 spread = 0 if self.b.strides[-1] == 1 else code.counting(self.lanes)
                 source = self._at(self.b, first + k, column + start + spread)
@@ -181,6 +190,8 @@ class Matmul:
         corner = self._at(self.a, 0, 0)
         lefts = [code.offset(corner, self._in_left(0, row), self.dtype) for row in rows]
         with code.loop(0, count) as k:
+            if not self.packs:
+                self._look_ahead(first + k, column)
             rights = [
                 code.load(self._in_panel(k, at), self.dtype, self.lanes)
                 if self.packs

@@ -16,6 +16,7 @@ from stillframe.kernels.axes import Axis, accesses, collapse, suitability
 from stillframe.kernels.cpu.builder import Function, Module, Value
 from stillframe.kernels.cpu.kernel import Emitter, Kernel
 from stillframe.kernels.cpu.pairs import PART_OF
+from stillframe.kernels.cpu.threads import thread_count
 from stillframe.kernels.loops import (
     Affine,
     Apply,
@@ -31,7 +32,7 @@ from stillframe.kernels.loops import (
 PARTIALS = 64  # the most pieces that a reduction of a whole array is cut into
 _SHORT_STEPS = (1, -1, 2, 3, 4)  # which are worth loading whole and shuffling
 _SHORT_SUM = 4096
-_FEW_ROWS, _WIDE, _STRIP = 32, 128, 1024
+_FEW_ROWS, _WIDE, _STRIP, _ROWS_AT_ONCE = 32, 128, 2048, 4
 
 
 class _Lanes(NamedTuple):
@@ -189,18 +190,29 @@ class Nest:
         count = self._lane_count(axis)
         totals = code.reserve(start.dtype, _STRIP + count)
         first, last = self._bounds(axis)
-        code.multiple = _WIDE if axis is self.outer else 1
+        if axis is self.outer:  # narrow strips would defeat the prefetcher
+            code.multiple, code.most_chunks = count, thread_count()
+
+        def add_rows(rows: list[dict[int, Value]], left: Value, right: Value) -> None:
+            for column, lanes in self._along(axis, {}, left, right):
+                place = code.offset(totals, column[axis.number] - left, start.dtype)
+                total = code.load(place, start.dtype, count)
+                for row in rows:
+                    term = self.k.cast(_Body(code, row | column, lanes).value(value), start.dtype)
+                    total = combine(code, fold, total, term)
+                code.store(total, place)
+
         with self._loops(self.kept[:-1], {}) as outer, code.loop(first, last, _STRIP) as left:
             right = code.smaller(left + _STRIP, last)
             with code.loop(0, right - left, count) as at:
                 code.store(code.splat(start, count), code.offset(totals, at, start.dtype))
-            with self._loops(self.folded, outer) as row:
-                for index, lanes in self._along(axis, row, left, right):
-                    total = code.offset(totals, index[axis.number] - left, start.dtype)
-                    term = self.k.cast(_Body(code, index, lanes).value(value), start.dtype)
-                    code.store(
-                        combine(code, fold, code.load(total, start.dtype, count), term), total
-                    )
+            with self._loops(self.folded[:-1], outer) as plane:
+                height, down = code.size(self.folded[-1].extent), self.folded[-1].number
+                whole = height & -_ROWS_AT_ONCE if len(self.expressions) < 12 else 0
+                for top, bottom, step in ((0, whole, _ROWS_AT_ONCE), (whole, height, 1)):
+                    if top is not bottom:
+                        with code.loop(top, bottom, step) as row:
+                            add_rows([{**plane, down: row + at} for at in range(step)], left, right)
             for index, lanes in self._along(axis, outer, left, right):
                 total = code.offset(totals, index[axis.number] - left, start.dtype)
                 result = self.k.cast(code.load(total, start.dtype, count), place.dtype)
@@ -273,6 +285,8 @@ class _Body:
 
     def _load(self, place: Place) -> Value:
         code, (_, count, mask), dtype = self.code, self.lanes, place.dtype
+        if pointers := self._one_by_one(place):
+            return code.vector([code.load(each, dtype) for each in pointers])
         pointer, step = self._address(place)
         if step is None:
             return code.load(pointer, dtype, pointer.lanes)
@@ -284,8 +298,13 @@ class _Body:
         return code.shuffle(run, run, [owners.index(lane) for lane in range(count)])
 
     def store(self, place: Place, x: Value) -> None:
-        code, (pointer, step), mask = self.code, self._address(place), self.lanes.mask
+        code, mask = self.code, self.lanes.mask
         x = code.splat(x, self.lanes.width)
+        if pointers := self._one_by_one(place):
+            for lane, each in enumerate(pointers):
+                code.store(code.lane(x, lane), each)
+            return
+        pointer, step = self._address(place)
         if step not in (None, 1):
             pointer, owners, mask = self._run_of(pointer, step, place.dtype)
             x = code.shuffle(x, x, owners)
@@ -311,6 +330,16 @@ class _Body:
         if isinstance(step, int) and step in _SHORT_STEPS and position.lanes == 1:
             return self.code.address(place.buffer, position), step
         return self.code.address(place.buffer, position + self._spread(place.position)), None
+
+    def _one_by_one(self, place: Place) -> list[Value] | None:
+        """A pointer for each lane, if they are evenly far apart. That beats a gather or scatter."""
+        code, step = self.code, self._stride(place.position)
+        if place.indirect or self.lanes.mask is not None or step in (0, *_SHORT_STEPS):
+            return None
+        pointers, apart = [code.address(place.buffer, self._first(place.position))], code.size(step)
+        for _ in range(1, self.lanes.width):
+            pointers.append(code.offset(pointers[-1], apart, place.dtype))
+        return pointers
 
     def _stride(self, at: Affine) -> Size:
         return at.strides[self.lanes.axis] if self.lanes.width > 1 else 0

@@ -110,7 +110,7 @@ def _define_parallel(module: Module, workers: int) -> None:
     kernel, arguments, count, grain = code.args
     chunks = (count + grain - 1) / grain
     with (
-        code.when((count >= 2 * grain) & (workers > 0)),
+        code.when((2 * count > 3 * grain) & (workers > 0)),
         code.when(code.atomic("xchg", code.field("busy"), 1) == 0),
     ):
         with code.when(code.atomic("xchg", code.field("started"), 1) == 0, rare=True):
