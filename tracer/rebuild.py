@@ -49,6 +49,10 @@ class Rebuilder:
         self.after_effects: list[str] = []
         self._names: dict[int, tuple[Any, str]] = {}
         self._unfilled: collections.deque[Callable[[], None]] = collections.deque()
+        for frame in t.frames:  # the code after a break is tied to these very globals
+            if (scope := self(frame.globals)) != self.constant(frame.globals):
+                condition = f"{scope} is {self.constant(frame.globals)}"
+                t.script.require(condition, "the function is from the same namespace")
 
     def __call__(self, value: Any) -> str:
         """An expression for the value, valid once `finish` has been called."""
@@ -176,7 +180,8 @@ class Rebuilder:
             )
             for name in _FUNCTION_PARTS:
                 part = getattr(function, name)
-                if part is not getattr(blank, name) and (part or getattr(blank, name)):
+                default = getattr(blank, name)
+                if part is not default and (part or default or self.t.entry(part)):
                     self.lines.append(f"{self(function)}.{name} = {self(part)}")
             self._fill_attributes(function)
 

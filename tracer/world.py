@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import gc
 import reprlib
-from collections.abc import Iterable
+import sys
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from stillframe.ir.sizes import Size
 from stillframe.runtime.array import Array
 from stillframe.runtime.modes import Untraceable
 from stillframe.tracer.code.frames import Frame
@@ -32,6 +35,10 @@ from stillframe.tracer.values import (
     unsupported,
 )
 
+_FEW_KEYS = 256  # that are copied, so that a guard can look a free key up
+_FEW_WRITES = 8  # whose keys are compared with another by guards
+_WITHOUT_FINALISER = SCALARS | SINGLETONS | {np.ndarray, *CONTAINERS}
+
 
 class History:
     """The numbers that earlier translations saw. One is constant until it is seen to change."""
@@ -50,6 +57,14 @@ class History:
         return label in self._changed
 
 
+class Splice(NamedTuple):
+    """`sequence[start : start + removed] = items`."""
+
+    start: Size
+    removed: Size
+    items: list[Any]
+
+
 @dataclass(eq=False)
 class Outside:
     """What a trace knows of an object that existed before it."""
@@ -59,9 +74,17 @@ class Outside:
     contents: Any = None  # a container's private copy, once the trace has needed all of it
     pending: list[tuple[Any, Any]] = field(default_factory=list)  # writes not yet in `contents`
     items: dict[Any, Any] = field(default_factory=dict)  # a dict's pending writes, by key
+    splices: list[Splice] = field(default_factory=list)  # a sequence's pending changes
+    growth: Size = 0  # what those add to its length
+    seen: dict[str, Ref] = field(default_factory=dict)  # what was read, by `.field` or by key
     asked: set[Any] = field(default_factory=set)  # the keys that were looked up in a dict
     owner: Any = None  # the instance, if this is its `__dict__`
+    may_drop: bool = False  # none of its items has a finaliser
     distinct: bool = False  # the trace relies on this being no other object that it has seen
+
+    def has_guarded(self, part: str) -> bool:
+        """Whether the type is known of what this field or key held before the call."""
+        return part in self.seen and self.seen[part].used is not MISSING
 
 
 class Effect(NamedTuple):
@@ -88,6 +111,8 @@ class World:
         self.step = 0  # counts the instructions that a break could stop at
         self.clock = 0  # counts all of them
         self.arms: list[Arm] = []
+        self.deferrable: set[int] = set()  # new dicts that no view or iterator looks into
+        self._harmless: set[int] = set()  # outside objects whose end runs no finaliser
 
     def array_input(self, ref: Ref) -> Array | None:
         """The traced array for a Ref, if its value is an array of a kind that we trace."""
@@ -209,19 +234,20 @@ class World:
             return read_field(instance, name)
         if name not in entry.fields:
             ref, value = entry.ref, read_field(instance, name)
-            general = f"{self.script.constant(read_field)}({ref.expr}, {name!a})"
-            label = ref.label if name == "cell_contents" else f"{ref.label}.{name}"
+            expression, label = self._field_expression(ref, name, value), _field_label(ref, name)
             if value is MISSING:
                 self.script.require(
-                    f"{general} is {self.script.constant(MISSING)}", f"{label} is unset"
+                    f"{expression} is {self.script.constant(MISSING)}", f"{label} is unset"
                 )
                 return MISSING
-            direct = is_plain_name(name) and _has_plain_attributes(type(instance))
-            entry.fields[name] = self.read(
-                value, f"{ref.expr}.{name}" if direct else general, label
-            )
+            entry.fields[name] = entry.seen[f".{name}"] = self.read(value, expression, label)
             entry.fields[name].trusted = trusted
         return entry.fields[name]
+
+    def _field_expression(self, ref: Ref, name: str, value: Any) -> str:
+        if value is not MISSING and is_plain_name(name) and _has_plain_attributes(type(ref.value)):
+            return f"{ref.expr}.{name}"
+        return f"{self.script.constant(read_field)}({ref.expr}, {name!a})"
 
     def set_field(self, instance: Any, name: str, value: Any) -> None:
         """MISSING deletes it."""
@@ -234,6 +260,11 @@ class World:
         if entry is None:
             change(*arguments)
             return
+        old = read_field(instance, name)
+        expression = (
+            None if entry.has_guarded(f".{name}") else self._field_expression(entry.ref, name, old)
+        )
+        self.dropping(old, expression, _field_label(entry.ref, name))
         entry.fields[name] = value
         if value is not MISSING and is_plain_name(name) and _has_plain_attributes(type(instance)):
             self.log(instance, f"{{}}.{name} = {{}}", instance, value, replaces=name)
@@ -270,14 +301,59 @@ class World:
                 return arm.writes[id(mapping), self.pin(key), True][1]
         entry = self.entry(mapping)
         if entry is None or entry.contents is not None:
-            return dict.get(mapping if entry is None else entry.contents, self.pin(key), MISSING)
-        if entry.pending:
+            return self._known_item(mapping if entry is None else entry.contents, key)
+        if self.can_compare(entry, key):
+            for written, value in reversed(entry.pending):
+                if self.is_same_key(written, key):
+                    return value
+        elif entry.pending:
             key = self.pin(key)
             if any(type(written) is Ref for written in entry.items):
                 entry.items = {self.pin(written): value for written, value in entry.pending}
             if key in entry.items:
                 return entry.items[key]
         return self._original_item(entry, key, expression)
+
+    def _known_item(self, items: dict[Any, Any], key: Any) -> Any:
+        if not self.can_look_up(key, dict.keys(items)):
+            return dict.get(items, self.pin(key), MISSING)
+        values = list(dict.values(items))
+        is_table = all(type(value) in (int, float, str) and value == value for value in values)
+        table = dict(zip(dict.keys(items), values if is_table else range(len(values))))
+        lookup = f"{self.script.constant(table)}.get({key.expr})"
+        found = self.read(table.get(key.value), lookup, f"{{...}}[{key.label}]")
+        if found.value is None or not is_table:
+            return MISSING if self.pin(found) is None else values[found.value]
+        self.require_type(found)
+        return found
+
+    def can_look_up(self, key: Any, keys: Collection[Any]) -> bool:
+        """Whether it is a free key that a guard can find in a copy of these."""
+        is_small = type(key) is Ref and len(keys) <= _FEW_KEYS
+        return is_small and all(map(is_self_contained, keys)) and self.is_free_key(key)
+
+    def is_free_key(self, key: Any) -> bool:
+        """NaN is not one, as it matches only the very same object."""
+        if type(key) is not Ref or self.use(key) is not key or is_nan(key.value):
+            return False
+        if is_a(key.value, float | complex | np.inexact):
+            self.script.require(f"{key.expr} == {key.expr}", f"{key.label} is not NaN")
+        return True
+
+    def can_compare(self, entry: Outside, key: Any) -> bool:
+        """Whether `is_same_key` can tell this key from each that is pending."""
+        if not 0 < len(entry.pending) <= _FEW_WRITES:
+            return False
+        keys = key, *(written for written, _ in entry.pending)
+        return all(is_self_contained(each) or self.is_free_key(each) for each in keys)
+
+    def is_same_key(self, a: Any, b: Any) -> bool:
+        (first, left), (second, right) = (self._outside_key(each) or ((), "") for each in (a, b))
+        same = first in {second}
+        if Ref in (type(a), type(b)) and left != right:
+            test = f"{left} {'in' if same else 'not in'} {{{right}}}"
+            self.script.require(test, f"two keys are {'equal' if same else 'different'}")
+        return same
 
     def _original_item(self, entry: Outside, key: Any, expression: str | None = None) -> Any:
         mapping, found = entry.ref.value, self._outside_key(key)
@@ -302,7 +378,10 @@ class World:
             if absent:
                 return MISSING
         direct = "{}[{}]" if exact else "dict.get({}, {})"
-        return self.read(value, expression or direct.format(entry.ref.expr, text), label)
+        entry.seen[text] = self.read(
+            value, expression or direct.format(entry.ref.expr, text), label
+        )
+        return entry.seen[text]
 
     def _outside_key(self, key: Any) -> tuple[Any, str] | None:
         """A key's real value and expression; None if it is new, so that no old dict has it."""
@@ -327,6 +406,10 @@ class World:
         if self._held_by_arm(mapping, key, True, value):
             return
         entry = self.entry(mapping)
+        if entry is not None:
+            self._dropping_item(entry, key)
+        elif id(mapping) in self.deferrable and not self.arms and self.is_free_key(key):
+            entry = self._defer(mapping)
         if entry is None or entry.contents is not None:
             _store(mapping if entry is None else entry.contents, self.pin(key), value)
         else:
@@ -349,6 +432,47 @@ class World:
         else:
             self.log_call(base.__setitem__, mapping, key, value)
 
+    def _defer(self, mapping: dict[Any, Any]) -> Outside:
+        """A new dict cannot hold a free key, so the guards make it, and effects then fill it."""
+        fresh = self.script.read(f"{{}}  # {len(self.script.lines)}", "a new dict")
+        ref, items = Ref(mapping, fresh, "{...}", None), mapping.copy()
+        ref.used, self.outside[id(mapping)] = mapping, Outside(ref, may_drop=True)
+        mapping.clear()
+        for key, value in items.items():
+            self.set_item(mapping, key, value)
+        return self.outside[id(mapping)]
+
+    # Finalisers. Effects run after the graph, which is too late for one.
+
+    def dropping(self, value: Any, expression: str | None, label: str) -> None:
+        """A reference from outside is about to go. With no expression, its type is guarded."""
+        test = f"{self.script.constant(has_finaliser)}([{expression}])"
+        if expression is not None:
+            usual = f"type({expression}) in {self.script.constant(_WITHOUT_FINALISER)}"
+            condition = test if has_finaliser([value]) else f"{usual} or not {test}"
+            self.script.require(condition, f"{label} is the same in having a __del__ or not")
+        if id(value) not in self._harmless:
+            _refuse_finalisers([value], label)
+            self._harmless.add(id(value))
+
+    def dropping_items(self, entry: Outside) -> None:
+        """Likewise for any of a container's items."""
+        if not entry.may_drop:
+            ref, constant = entry.ref, self.script.constant
+            items = gc.get_referents(ref.value)
+            test = f"{constant(has_finaliser)}({constant(gc.get_referents)}({ref.expr}))"
+            meaning = f"the items of {ref.label} are the same in having a __del__ or not"
+            self.script.require(test if has_finaliser(items) else f"not {test}", meaning)
+            _refuse_finalisers(items, f"an item of {ref.label}")
+            entry.may_drop = True
+
+    def _dropping_item(self, entry: Outside, key: Any) -> None:
+        found = None if entry.may_drop else self._outside_key(key)
+        if found is not None:
+            real, text = found
+            old = None if entry.has_guarded(text) else f"dict.get({entry.ref.expr}, {text})"
+            self.dropping(dict.get(entry.ref.value, real), old, f"{entry.ref.label}[{_show(real)}]")
+
     # Whole containers
 
     def contents(self, container: Any) -> Any:
@@ -359,12 +483,13 @@ class World:
         if entry is None:
             return container
         if entry.contents is None:
-            entry.contents = self._copy(entry, builtin_base(type(container)))
+            base = tuple if is_a(container, tuple) else builtin_base(type(container))
+            entry.contents = self._copy(entry, base)
             for key, value in entry.pending:
                 if is_a(container, dict):
                     _store(entry.contents, self.pin(key), value)
                 else:
-                    entry.contents.append(value)
+                    (set.discard if value is MISSING else set.add)(entry.contents, self.pin(key))
             if type(entry.contents) is not tuple:
                 self.outside[id(entry.contents)] = entry
         return entry.contents
@@ -390,6 +515,8 @@ class World:
         ]
         for item in items:
             item.free = ref.free
+        for start, removed, added in entry.splices:
+            items[start : start + removed] = added
         if issubclass(base, dict):
             pairs = [(key, self._original_item(entry, key)) for key in map(self.key, items)]
             if base is collections.defaultdict:
@@ -412,7 +539,7 @@ class World:
             return value
         if is_record(kind):
             return self._record_key(value)
-        if kind.__hash__ is tuple.__hash__ or kind is frozenset:
+        if kind is frozenset or (kind.__hash__ is tuple.__hash__ and builtin_base(kind) is tuple):
             parts: Iterable[Any] = map(self.key, self.contents(value))
             return builtin_base(kind).__new__(kind, parts)
         is_tensor = is_a(value, Array) and hasattr(value, "requires_grad")
@@ -527,11 +654,31 @@ def all_different(expressions: list[str]) -> str:
     return f"len({{{', '.join(f'id({each})' for each in expressions)}}}) == {len(expressions)}"
 
 
+def _field_label(ref: Ref, name: str) -> str:
+    return ref.label if name == "cell_contents" else f"{ref.label}.{name}"
+
+
 def read_field(instance: Any, name: str) -> Any:
     try:
         return builtin_base(type(instance)).__getattribute__(instance, name)
     except (AttributeError, ValueError):  # an empty cell raises ValueError
         return MISSING
+
+
+def has_finaliser(values: list[Any]) -> bool:
+    kinds = set(map(type, values)) - _WITHOUT_FINALISER
+    return any("__del__" in vars(base) for kind in kinds for base in kind.__mro__)
+
+
+def _refuse_finalisers(values: list[Any], label: str) -> None:
+    """Also those of the objects that only these hold, which no guard looks for."""
+    while values:
+        if has_finaliser(values):
+            cause = f"dropping {label} may run a __del__"
+            raise Untraceable("lifetime", cause, "drop it outside the function")
+        parts = gc.get_referents(*values)
+        counts = list(map(sys.getrefcount, parts))  # its owner, `parts` and the call make three
+        values = [part for part, count in zip(parts, counts) if count <= 3]
 
 
 def _is_constant(value: Any) -> bool:

@@ -326,5 +326,7 @@ def _set_on_class(t: Tracer, kind: type, name: str, value: Any) -> None:
     if entry is None:
         type.__setattr__(kind, name, value)
     else:
+        old = f"{entry.ref.expr}.__dict__.get({t.script.constant(name)})"
+        t.dropping(vars(kind).get(name), old, f"{entry.ref.label}.{name}")
         entry.items[name] = value
         t.log_call(type.__setattr__, kind, name, value)

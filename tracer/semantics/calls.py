@@ -16,6 +16,7 @@ from stillframe.runtime.modes import Untraceable
 from stillframe.tracer import markers
 from stillframe.tracer.code.decoder import decode
 from stillframe.tracer.code.frames import Frame
+from stillframe.tracer.code.operations import builtins_of
 from stillframe.tracer.interpreter import Tracer, calls, handles
 from stillframe.tracer.kinds import is_a
 from stillframe.tracer.semantics import attributes
@@ -111,10 +112,17 @@ def _code_of(t: Tracer, function: Any) -> types.CodeType:
 def _globals_of(t: Tracer, function: Any) -> dict[str, Any]:
     scope: dict[str, Any] = function.__globals__
     entry = t.entry(function)
-    if entry is not None and not is_named(function):
-        condition = f"{entry.ref.expr}.__globals__ is {t.script.constant(scope)}"
-        t.script.require(condition, f"{entry.ref.label} is from the same module")
-    return t.adopt_globals(scope)
+    if entry is None or is_named(function):
+        return t.adopt_globals(scope)
+    name, meaning = module_of(function), f"{entry.ref.label} is from the same module"
+    if getattr(sys.modules.get(name), "__dict__", None) is scope:
+        t.script.require(f"{entry.ref.expr}.__globals__ is {t.script.constant(scope)}", meaning)
+        return t.adopt_globals(scope)
+    # No module holds this namespace, so the translation must not keep it alive.
+    ref = t.read(scope, f"{entry.ref.expr}.__globals__", name or "globals()")
+    found = f"{t.script.constant(builtins_of)}({ref.expr})"
+    t.script.require(f"{found} is {t.script.constant(builtins_of(scope))}", meaning)
+    return t.use(ref)  # type: ignore[no-any-return]
 
 
 def _bind(

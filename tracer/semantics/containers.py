@@ -13,12 +13,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from stillframe.tracer.code import operations
-from stillframe.tracer.interpreter import Tracer, handles
+from stillframe.tracer.interpreter import DECLINED, Tracer, handles
 from stillframe.tracer.kinds import is_a
 from stillframe.tracer.semantics.formatting import formatted
 from stillframe.tracer.semantics.iteration import Comparable, Steps
 from stillframe.tracer.semantics.lookup import defines, methods_of, special, type_of
 from stillframe.tracer.semantics.scalars import fold, is_scalar, plain
+from stillframe.tracer.semantics.splices import Spliced, length_of
 from stillframe.tracer.values import (
     CONTAINERS,
     MISSING,
@@ -26,6 +27,7 @@ from stillframe.tracer.values import (
     Ref,
     builtin_base,
     is_builtin_type,
+    is_nan,
     natively,
     unsupported,
     would_raise,
@@ -34,6 +36,7 @@ from stillframe.tracer.values import (
 _MAPPINGS: tuple[Any, ...] = {}, collections.OrderedDict()
 _VIEWS = [type(view) for each in _MAPPINGS for view in (each.keys(), each.values(), each.items())]
 _GROWING = ("extend", "extendleft", "__iadd__", "update", "__ior__")
+_KEEPING = ("append", "extend", "__iadd__", "insert", "add", "reverse", "rotate", "move_to_end")
 _COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 
 
@@ -127,9 +130,17 @@ def _run(
         return container if descriptor.__name__.startswith("__i") else None
     args = [_ROLES[role](t, arg) for arg, role in zip(args, listed + listed[-1:] * len(args))]
     kwargs = kwargs if listed == ["pairs"] else plain(t, kwargs)
+    entry, extends = _unopened(t, container), descriptor.__name__ in ("extend", "__iadd__")
+    if entry is not None and extends and len(args) == 1 and not (kwargs or t.arms):
+        Spliced(t, entry).call(type(container).extend, *args)
+        return None if descriptor.__name__ == "extend" else container
     contents = t.contents(container)
+    t.deferrable.discard(id(contents))
     if roles.startswith("!"):
         t.changing(container)
+        keeps = descriptor.__name__ in _KEEPING and getattr(contents, "maxlen", None) is None
+        if contents is not container and not keeps:
+            t.dropping_items(t.outside[id(container)])
     frozen = [arg.copy() if roles == "! peer" else arg for arg in args]
     try:
         result = natively(descriptor, contents, *args, **kwargs)
@@ -166,11 +177,7 @@ def _unopened(t: Tracer, container: Any) -> Any:
     """The entry of a container from outside, while the trace can avoid guarding on all of it."""
     entry = t.entry(container)
     exact = type(container) in (list, dict, set, collections.deque)
-    return entry if exact and entry is not None and entry.contents is None and not t.arms else None
-
-
-def _length(t: Tracer, entry: Any) -> Any:
-    return t.read(len(entry.ref.value), f"len({entry.ref.expr})", f"len({entry.ref.label})")
+    return entry if exact and entry is not None and entry.contents is None else None
 
 
 @methods_of(list, tuple, collections.deque)
@@ -178,18 +185,10 @@ def _sequence_method(
     t: Tracer, descriptor: Any, sequence: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     name, entry = descriptor.__name__, _unopened(t, sequence)
-    if entry is not None and name == "append" and len(args) == 1:
-        entry.pending.append((None, args[0]))
-        t.log_call(descriptor, sequence, *args)
-        return None
-    if entry is not None and name == "__len__" and (type(sequence) is list or not entry.pending):
-        return fold(t, operator.add, _length(t, entry), len(entry.pending))
-    if entry is not None and name == "__getitem__" and not entry.pending:
-        index = t.use(args[0])
-        real, text = (index.value, index.expr) if type(index) is Ref else (index, repr(index))
-        if type(real) is int and -len(sequence) <= real < len(sequence):
-            label = f"{entry.ref.label}[{index.label if type(index) is Ref else index}]"
-            return t.read(sequence[real], f"{entry.ref.expr}[{text}]", label)
+    if entry is not None and not kwargs and name != "extend":
+        result = Spliced(t, entry).call(descriptor, *args)
+        if result is not DECLINED:
+            return result
     if name in ("__contains__", "index", "count", "remove", *_COMPARISONS):
         return _search(t, descriptor, sequence, *args)
     if name == "sort":
@@ -229,8 +228,8 @@ def _mapping_method(t: Tracer, descriptor: Any, mapping: Any, /, *args: Any, **k
     if name in _BY_KEY and not kwargs and len(args) in _BY_KEY[name]:
         key = t.use(args[0])
         return _by_key(t, name, mapping, key if type(key) is Ref else t.key(key), *args[1:])
-    if entry is not None and name == "__len__" and not entry.pending:
-        return _length(t, entry)
+    if entry is not None and name == "__len__" and not (entry.pending or t.arms):
+        return length_of(t, entry)
     if name in ("__eq__", "__ne__") and _is_peer(t, descriptor, args[0]):
         base = descriptor.__objclass__ if is_a(t.use(args[0]), descriptor.__objclass__) else dict
         a, b = ({k: Comparable(t, v) for k, v in _pairs(t, each)} for each in (mapping, args[0]))
@@ -316,13 +315,19 @@ def _proxy_method(t: Tracer, descriptor: Any, proxy: Any, /, *args: Any) -> Any:
 @methods_of(set, frozenset)
 def _set_method(t: Tracer, descriptor: Any, members: Any, /, *args: Any) -> Any:
     name, entry = descriptor.__name__, t.entry(members)
-    if (
-        entry is not None
-        and name == "__contains__"
-        and entry.contents is None
-        and is_scalar(t.use(args[0]))
-    ):
-        return _membership(t, entry, t.use(args[0]))
+    if name in ("__contains__", "add", "discard") and len(args) == 1 and is_scalar(t.use(args[0])):
+        item = t.use(args[0])
+        if name == "__contains__":
+            return _membership(t, members, item)
+        if (
+            _unopened(t, members)
+            and not t.arms
+            and (t.is_free_key(item) or not is_nan(t.pin(item)))
+        ):
+            t.outside[id(members)].pending.append((item, None if name == "add" else MISSING))
+            return t.log_call(descriptor, members, item)
+    if name == "__len__" and entry is not None and _unopened(t, members) and not entry.pending:
+        return length_of(t, entry)
     if entry is not None and name in ("__iter__", "pop"):
         if name == "pop" or entry.distinct:
             raise unsupported("the order of a set from outside that has been changed")
@@ -337,7 +342,21 @@ def _next_member(entry: Any, members: Iterator[Any]) -> Any:
     return next(members, MISSING)
 
 
-def _membership(t: Tracer, entry: Any, item: Any) -> Any:
+def _membership(t: Tracer, members: Any, item: Any) -> Any:
+    entry = t.entry(members)
+    if (
+        entry is None
+        or entry.contents is not None
+        or (entry.pending and not t.can_compare(entry, item))
+    ):
+        known = set(t.contents(members)) if type(item) is Ref else ()
+        if not t.can_look_up(item, known):
+            return builtin_base(type(members)).__contains__(t.contents(members), t.key(item))
+        lookup = f"{item.expr} in {t.script.constant(known)}"
+        return t.read(item.value in known, lookup, f"({item.label} in {{...}})")
+    for written, value in reversed(entry.pending):
+        if t.is_same_key(written, item):
+            return value is not MISSING
     real, text = (item.value, item.expr) if type(item) is Ref else (item, t.script.constant(item))
     found = set.__contains__ if is_a(entry.ref.value, set) else frozenset.__contains__
     expression = f"{t.script.constant(found)}({entry.ref.expr}, {text})"
@@ -361,7 +380,11 @@ def _build_set(t: Tracer, *items: Any) -> Any:
 
 @handles(operations.build_dict)
 def _build_dict(t: Tracer, *pairs: Any) -> Any:
-    return dict(zip(map(t.key, pairs[::2]), pairs[1::2]))
+    mapping = t.made({})
+    t.deferrable.add(id(mapping))
+    for key, value in zip(map(t.use, pairs[::2]), pairs[1::2]):
+        t.set_item(mapping, key if t.is_free_key(key) else t.key(key), value)
+    return mapping
 
 
 @handles(operations.build_keyed_dict)

@@ -367,6 +367,12 @@ def _register_extreme(function: Any) -> None:
         if len(args) > 1 and t.use(key) is None and all(is_scalar(t.use(arg)) for arg in args):
             return fold(t, function, *args, **default)
         candidates = args if len(args) != 1 else [_adapt(t, args[0])]
+        if len(args) == 1 and t.use(key) is None and default.keys() <= {"default"}:
+            # Pair by pair, since a choice between two numbers needs no guard and no break.
+            best = next(candidates[0], MISSING)
+            if best is MISSING:
+                return natively(function, (), **default)
+            return functools.reduce(functools.partial(t.call, function), candidates[0], best)
         return natively(function, *candidates, key=sort_key(t, key), **default)
 
 

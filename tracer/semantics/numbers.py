@@ -8,7 +8,7 @@ from stillframe.runtime import devices, numbers
 from stillframe.runtime.array import Array
 from stillframe.runtime.forms import Either
 from stillframe.runtime.numbers import Bool, Number
-from stillframe.runtime.plain import DeviceArray, PlainScalar
+from stillframe.runtime.plain import DeviceArray, PlainArray, PlainScalar
 from stillframe.tracer.interpreter import DECLINED, Tracer, refines
 from stillframe.tracer.kinds import is_a
 from stillframe.tracer.semantics.arrays import leaf
@@ -76,10 +76,20 @@ def _smaller(best: Any, *others: Any) -> Any:
     return best
 
 
+def _best_of(choose: Any, array: Any) -> Any:
+    best = array[0]
+    for other in array[1:]:
+        best = choose(best, other)
+    return best
+
+
 def _register_extreme(function: Any, model: Any) -> None:
     @refines(function)
-    def extreme(t: Tracer, first: Any, second: Any, /, *more: Any) -> Any:
-        values = [t.use(each) for each in (first, second, *more)]
+    def extreme(t: Tracer, first: Any, /, *more: Any) -> Any:
+        values = [t.use(each) for each in (first, *more)]
+        if not more:
+            is_row = is_a(values[0], PlainArray) and values[0].ndim == 1
+            return t.call(_best_of, function, first) if is_row else DECLINED
         arrays = [each for each in values if not is_scalar(each)]
         kind = Array if t.frames[-1].capturing else PlainScalar
         if not arrays or not all(is_a(each, kind) for each in arrays):

@@ -26,8 +26,18 @@ class Counted(Steps, Remade):
     def __init__(self, count: Size, item: Callable[[Size], Any]) -> None:
         super().__init__(lambda: MISSING)
         self.count, self.item = count, item  # a negative count is none
-        self.position: Size = 0
+        self._position: Size = 0
         self.range: FreeRange | None = None
+        self.on_use: Callable[[], None] = lambda: None
+
+    @property
+    def position(self) -> Size:
+        self.on_use()
+        return self._position
+
+    @position.setter
+    def position(self, position: Size) -> None:
+        self._position = position
 
     def __next__(self) -> Any:
         if is_local((self.count, self.position)):
@@ -71,6 +81,25 @@ def _counted(t: Tracer, iterable: Any) -> Counted | None:
     return None
 
 
+def _wrapped(t: Tracer, *iterables: Any) -> list[Counted] | None:
+    """What `zip` or `enumerate` takes its items from, which may be other such iterators.
+
+    Those do not move with it. If one is used again, the trace starts over and leaves them apart.
+    """
+    parts = [each if type(each) is Counted else _counted(t, each) for each in iterables]
+    site = "shared iterator", t.frames[-1].site(t.frames[-1].pc)
+    if None in parts or site in t.must_roll:
+        return None
+
+    def rest_of(inner: Counted) -> Counted:
+        t.changing(inner)
+        done = inner.position
+        inner.on_use = lambda: t.start_again_rolling(site)
+        return Counted(inner.count - done, lambda at: inner.item(done + at))
+
+    return [rest_of(x) if x is each else x for x, each in zip(parts, iterables) if x is not None]
+
+
 def _size(t: Tracer, value: Any) -> Size | None:
     value = t.use(value)
     if is_a(value, Array):
@@ -112,9 +141,10 @@ def _reversed(t: Tracer, sequence: Any, /) -> Any:
 
 @refines(enumerate)
 def _enumerate(t: Tracer, iterable: Any, start: Any = 0) -> Any:
-    items, first = _counted(t, iterable), _size(t, start)
-    if items is None or first is None:
+    first = _size(t, start)
+    if first is None or not (parts := _wrapped(t, iterable)):
         return DECLINED
+    (items,) = parts
     return Counted(items.count, lambda at: (lift(t, first + at), items.item(at)))
 
 
@@ -153,8 +183,8 @@ def _combinations(parts: list[Counted]) -> Any:
 
 @refines(zip)
 def _zip(t: Tracer, first: Any, /, *others: Any, strict: Any = False) -> Any:
-    parts = [part for each in (first, *others) if (part := _counted(t, each))]
-    if len(parts) <= len(others):
+    parts = _wrapped(t, first, *others)
+    if parts is None:
         return DECLINED
     if t.truth(strict) and len({part.count for part in parts}) > 1:
         return DECLINED

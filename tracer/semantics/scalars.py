@@ -21,6 +21,7 @@ from stillframe.tracer.values import (
     SCALARS,
     Raised,
     Ref,
+    builtin_base,
     is_named,
     is_self_contained,
     natively,
@@ -62,7 +63,7 @@ def plain(t: Tracer, value: Any, leaf: Callable[[Any], Any] | None = None) -> An
         return slice(*(plain(t, part, leaf) for part in (value.start, value.stop, value.step)))
     if kind is dict:
         return {key: plain(t, item, leaf) for key, item in t.contents(value).items()}
-    if kind is list or issubclass(kind, tuple):
+    if kind is list or builtin_base(kind) is tuple:
         items = [plain(t, item, leaf) for item in t.contents(value)]
         return items if kind is list else tuple.__new__(kind, items)
     if kind in (set, frozenset) and t.entry(value) is None:
@@ -93,7 +94,8 @@ def fold(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not free:
         return result
     texts = [_text(t, arg) for arg in args]
-    if kwargs or None in texts or not (type(result) in SCALARS or type(result) is tuple):
+    named = {t.script.constant(name): _text(t, arg) for name, arg in kwargs.items()}
+    if None in (*texts, *named.values()) or not (type(result) in SCALARS or type(result) is tuple):
         list(map(t.pin, free))
         return result
     size = _as_size(t, function, [t.use(arg) for arg in args])
@@ -102,6 +104,7 @@ def fold(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if function in _INFIX:
         expression = f" {_INFIX[function]} ".join(map(str, texts))
     else:
+        texts += [f"**{{{name}: {text}}}" for name, text in named.items()]
         expression = f"{t.script.constant(function)}({', '.join(map(str, texts))})"
     name = _INFIX.get(function, getattr(function, "__name__", ""))
     derived = t.read(result, expression, f"({free[0].label[:60]} {name} ...)")
@@ -113,6 +116,9 @@ def _text(t: Tracer, value: Any) -> str | None:
     value = t.use(value)
     if type(value) is Ref:
         return value.expr
+    if type(value) is slice:
+        bounds = _text(t, (value.start, value.stop, value.step))
+        return bounds and f"slice{bounds}"
     if type(value) in (tuple, list):
         parts = [_text(t, item) for item in t.contents(value)]
         text = tuple_of([part for part in parts if part is not None])
@@ -155,6 +161,11 @@ for _function in (
 @handles(math.fsum)
 def _fsum(t: Tracer, iterable: Any, /) -> Any:
     return fold(t, math.fsum, t.collect(iterable))
+
+
+@handles(slice.indices)
+def _indices(t: Tracer, span: Any, length: Any, /) -> Any:
+    return fold(t, slice.indices, span, length)
 
 
 @methods_of(*SCALARS, np.generic, np.number, np.integer, np.floating, range, np.dtype, type(None))

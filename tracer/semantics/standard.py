@@ -5,6 +5,7 @@ import contextlib
 import copy
 import copyreg
 import dataclasses
+import enum
 import functools
 import importlib
 import types
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from stillframe.runtime.plain import PlainArray, PlainScalar
-from stillframe.tracer.interpreter import Tracer, handles
+from stillframe.tracer.interpreter import DECLINED, Tracer, handles, refines
 from stillframe.tracer.kinds import is_a
 from stillframe.tracer.semantics.calls import SUBSTITUTES
 from stillframe.tracer.semantics.lookup import class_attribute, defines, special
@@ -22,6 +23,7 @@ from stillframe.tracer.semantics.scalars import is_scalar
 from stillframe.tracer.values import (
     MISSING,
     Raised,
+    Ref,
     builtin_base,
     is_named,
     natively,
@@ -114,6 +116,20 @@ def _lookup_special(t: Tracer, _: Any, instance: Any, name: Any, default: Any) -
 
 if "_lookup_special" in vars(contextlib):  # how ExitStack finds `__enter__`, through `inspect`
     _substitute(vars(contextlib)["_lookup_special"])(_lookup_special)
+
+
+@refines(enum.Enum.__new__)
+def _flag_combination(t: Tracer, kind: Any, value: Any, /) -> Any:
+    """A Flag makes each combination once, and keeps it. Made now, it is there to be looked up."""
+    kind, value = t.use(kind), value.value if type(value) is Ref else value
+    if is_a(kind, type) and issubclass(kind, enum.Flag) and type(value) is int:
+        is_usual = (
+            getattr(kind._missing_, "__func__", None) is vars(enum.Flag)["_missing_"].__func__
+        )
+        if is_usual and vars(kind).get("_member_type_") in (int, object):
+            with contextlib.suppress(ValueError):
+                enum.Enum.__new__(kind, value)
+    return DECLINED
 
 
 # Copies
