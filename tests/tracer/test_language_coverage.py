@@ -304,3 +304,14 @@ def test_the_version_of_python():
         return x + (sys.version_info >= (3, 8)) + sys.version_info[:2][1] + sys.version_info.major
 
     assert_parity(function, lambda: (np.ones(2),))
+
+
+def test_a_local_class_that_reads_a_local_and_has_annotations():
+    def function(x):
+        class Settings:
+            scale: int = 3
+            offset = x + 1
+
+        return Settings.offset * Settings().scale
+
+    assert_parity(function, lambda: (np.ones(2),))

@@ -232,6 +232,12 @@ class _Decoder:
             case "LOAD_DEREF":
                 is_free = Const(_name(arg) in self.code.co_freevars)
                 return _apply(do.load_cell, 0, Cell(_name(arg)), Const(_name(arg)), is_free)
+            case "LOAD_CLASSDEREF" | "LOAD_FROM_DICT_OR_DEREF":
+                takes, scope = (0, Slot.NAMESPACE) if name == "LOAD_CLASSDEREF" else (1, 0)
+                variable = Cell(_name(arg)), Const(_name(arg))
+                return _apply(do.load_name_or_cell, takes, scope, *variable)
+            case "SETUP_ANNOTATIONS":
+                return _apply(do.set_up_annotations, 0, Slot.NAMESPACE, gives=())
             case "STORE_DEREF":
                 return _apply(setattr, 1, Cell(_name(arg)), Const("cell_contents"), 0, gives=())
             case "DELETE_DEREF":

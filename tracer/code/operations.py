@@ -173,6 +173,15 @@ def call_super(function: Any, owner: type, instance: Any) -> Any:
     return super(owner, instance) if function is super else function()
 
 
+def load_name_or_cell(namespace: dict[str, Any], cell: CellType, name: str) -> Any:
+    """In a class body, a variable of the enclosing function."""
+    return namespace[name] if name in namespace else load_cell(cell, name, True)
+
+
+def set_up_annotations(namespace: dict[str, Any]) -> None:
+    namespace.setdefault("__annotations__", {})
+
+
 def match_keys(subject: Any, keys: tuple[Any, ...]) -> tuple[Any, ...] | None:
     values = []
     for key in keys:
