@@ -113,7 +113,7 @@ class Matmul:
                 self._tile(row, column, first, count)
 
     def _look_ahead(self, k: Value, column: Value) -> None:
-        """A panel takes a few lines from each page of a large matrix, which no hardware foresees."""
+        """A panel takes a few lines from each page of a large matrix. No processor expects that."""
         size = example(product(self.b.shape[-2:])) * self.dtype.itemsize
         if size > _UNCACHED and self.b.strides[-1] == 1:
             for start in range(0, self.columns, self.lanes):
