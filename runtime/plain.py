@@ -12,8 +12,9 @@ from stillframe.ir.ops.elementwise import ON_SCALARS, check_numeric
 from stillframe.ir.ops.views import broadcast, inverse, part, permute, reshape
 from stillframe.ir.sizes import Size, Symbolic, example
 from stillframe.runtime.array import Array
-from stillframe.runtime.functions import elementwise, library, shapes
-from stillframe.runtime.functions.table import as_size
+from stillframe.runtime.functions import elementwise, indexing, library, shapes
+from stillframe.runtime.functions.flat import Flat, put
+from stillframe.runtime.functions.table import as_size, without_enum
 from stillframe.runtime.methods import NDArrayLike
 from stillframe.runtime.modes import Untraceable
 from stillframe.runtime.promotion import as_array, copy_of, result_dtype
@@ -74,6 +75,18 @@ class PlainArray(NDArrayLike):
         view = part(self, to=name)
         return view if self._as_array() is self else view._as_result()
 
+    @property
+    def flat(self) -> Any:
+        if self._as_array() is not self or self._elements_are_views:
+            raise TypeError("only a NumPy array has a traced flat iterator")
+        return Flat(self)
+
+    def put(self, indices: Any, values: Any, /, mode: str = "raise") -> None:
+        put(self, indices, values, mode)
+
+    def compress(self, condition: Any, axis: Any = None) -> Any:
+        return indexing.compress(condition, self, axis)
+
     def diagonal(self, offset: Any = 0) -> Any:
         """A read-only view, which only a matrix in one piece of memory can give here."""
         if self.ndim != 2 or not (shapes.is_row_major(self) or shapes.is_row_major(self.T)):
@@ -103,6 +116,7 @@ def _scalar_operator(ufunc: np.ufunc, name: str) -> Callable[..., Any]:
     inherited = getattr(PlainArray, name)
 
     def method(self: Any, *others: Any) -> Any:
+        others = tuple(map(without_enum, others))
         values = [*others, self] if name.startswith("__r") else [self, *others]
         if not all(isinstance(v, PlainScalar | np.integer | int | Symbolic) for v in values):
             return inherited(self, *others)

@@ -7,9 +7,11 @@ means that NumPy itself makes the call.
 # ruff: noqa: F401
 from stillframe.runtime.functions import (
     copies,
+    counting,
     creation,
     einsum,
     elementwise,
+    flat,
     indexing,
     library,
     linalg,

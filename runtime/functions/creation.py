@@ -8,10 +8,12 @@ import numpy as np
 from stillframe.ir.ops import views
 from stillframe.ir.ops.sources import iota
 from stillframe.ir.sizes import Size, Symbolic
+from stillframe.ir.types import INDEX, ArrayType, same_shape
 from stillframe.runtime.array import Array
 from stillframe.runtime.functions import elementwise, library, shapes
-from stillframe.runtime.functions.table import NUMPY, as_shape, implements, known_integer
-from stillframe.runtime.promotion import as_array, copy_of, leader
+from stillframe.runtime.functions.table import NUMPY, PLAIN, as_shape, implements, known_integer
+from stillframe.runtime.modes import open_recording
+from stillframe.runtime.promotion import FreeFloat, as_array, copy_of, fitted, kind_of, leader
 
 
 def full(like: Array, shape: Any, fill_value: Any, dtype: Any = None) -> Any:
@@ -28,6 +30,9 @@ def arange(like: Array, start: Any, stop: Any = None, step: Any = 1, dtype: Any 
     start, stop, step = (_widened(bound) for bound in (start, stop, step))
     integral = all(type(bound) in (int, Symbolic) for bound in (start, stop, step))
     may_not_fit = dtype is not None and np.dtype(dtype).char not in "ilqfd"
+    is_free = any(isinstance(bound, Array | FreeFloat | Symbolic) for bound in (start, stop, step))
+    if is_free and not integral and not may_not_fit and _are_doubles(like, start, stop, step):
+        return _float_range(like, start, stop, step, dtype)
     if not integral or may_not_fit:
         values = np.arange(*(_plain(bound) for bound in (start, stop, step)), dtype=dtype)
         narrow = dtype is None and values.dtype == np.float64
@@ -45,6 +50,25 @@ def arange(like: Array, start: Any, stop: Any = None, step: Any = 1, dtype: Any 
     return as_array(values, like, dtype)
 
 
+def _are_doubles(like: Array, *bounds: Any) -> bool:
+    """Whether NumPy would count the steps in float64."""
+    numbers = (int, float, Symbolic, FreeFloat, np.float64, Array)
+    if not like._traced or not all(isinstance(bound, numbers) for bound in bounds):
+        return False
+    return all(np.dtype(kind_of(x)) in (INDEX, float) and not getattr(x, "ndim", 0) for x in bounds)
+
+
+def _float_range(like: Array, start: Any, stop: Any, step: Any, dtype: Any) -> Any:
+    """The graph works out how many values there are, and NumPy makes them."""
+    first, last, stride = (as_array(bound, like, float) for bound in (start, stop, step))
+    open_recording().expect((stride != 0)._value())
+    steps = elementwise.call(np.ceil, (last - first) / stride)
+    shape = as_shape(elementwise.call(np.maximum, fitted(steps, INDEX), 0))
+    type = ArrayType(np.dtype(float if dtype is None else dtype), shape)
+    values = library.call_giving(type, "arange", start, stop, step, dtype=dtype)
+    return as_array(values, like, like._default_float if dtype is None else dtype)
+
+
 def _widened(bound: Any) -> Any:
     """A NumPy integer bound acts as a Python int, unless the two promote to a float."""
     return bound if getattr(bound, "dtype", None) == np.uint64 else known_integer(bound)
@@ -53,6 +77,8 @@ def _widened(bound: Any) -> Any:
 def _plain(bound: Any) -> Any:
     if isinstance(bound, Symbolic):
         return int(bound)
+    if isinstance(bound, FreeFloat):
+        raise TypeError("this bound of a range is a float that changes from call to call")
     if not isinstance(bound, int | float | np.number):
         raise TypeError(f"arange needs numbers, not {type(bound).__name__}")
     return bound
@@ -89,6 +115,7 @@ _register_fills(0, np.empty, np.empty_like)
 _register_fills(1, np.ones, np.ones_like)
 NUMPY[np.ndarray] = lambda shape, dtype=None, *, order="C": NUMPY[np.empty](shape, dtype, order)
 NUMPY[np.arange] = lambda *args, **kwargs: arange(leader(), *args, **kwargs)
+library.LIBRARY[np.arange] = NUMPY[np.arange]  # so that a saved program may call it
 
 
 @implements(np.asarray, np.asanyarray)
@@ -132,6 +159,18 @@ def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
     if values.size != 1:
         values = values[[at % int(values.size) for at in range(len(rows))]]
     a[(rows, *[[row % period for row in rows]] * (a.ndim - 1))] = values
+
+
+@implements(np.diag_indices, table=PLAIN)
+def diag_indices(n: Any, ndim: int = 2) -> tuple[Any, ...]:
+    return (arange(leader(), n),) * ndim
+
+
+@implements(np.diag_indices_from, table=PLAIN)
+def _diag_indices_from(arr: Any) -> tuple[Any, ...]:
+    if arr.ndim < 2 or not same_shape(arr.shape, arr.shape[:1] * arr.ndim):
+        raise ValueError("the array must have two axes or more, all of one length")
+    return diag_indices(arr.shape[0], arr.ndim)
 
 
 @implements(np.indices)
@@ -181,6 +220,10 @@ def offsets(like: Array, rows: Size, columns: Size) -> Any:
     """Which diagonal each element of a matrix is on."""
     down, across = open_mesh([iota.like(like, count=size) for size in (rows, columns)])
     return across - down
+
+
+NUMPY[np.iscomplexobj] = lambda x: as_array(x).dtype.kind == "c"
+NUMPY[np.isrealobj] = lambda x: as_array(x).dtype.kind != "c"
 
 
 @library.composes(np.real, plain=False)

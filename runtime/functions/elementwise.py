@@ -10,7 +10,7 @@ from stillframe.ir.ops import elementwise as ops
 from stillframe.ir.types import BOOL, DType, check_broadcasts_to
 from stillframe.runtime.array import Array
 from stillframe.runtime.functions import library
-from stillframe.runtime.functions.table import as_size, implements
+from stillframe.runtime.functions.table import as_size, implements, without_enum
 from stillframe.runtime.modes import grad_mode
 from stillframe.runtime.promotion import as_array, copy_of, kind_of, operands, result_dtype
 
@@ -30,7 +30,7 @@ def call(ufunc: np.ufunc, *args: Any, out: Any = None, where: Any = True, dtype:
         args = tuple(inputs)
     if isinstance(out, tuple):
         (out,) = out
-    like, values = operands(*args)
+    like, values = operands(*map(without_enum, args))
     if ufunc is np.power and _is_half(args[1]) and _is_floating(values[0]) and dtype is None:
         ufunc, values = np.sqrt, values[:1]  # as NumPy's loop does; they differ at -inf and -0.0
     op = ops.BY_UFUNC[ufunc]
@@ -150,7 +150,7 @@ _POWERS: dict[float, np.ufunc] = {2: np.square, 0.5: np.sqrt, -1: np.reciprocal,
 
 
 def select(condition: Any, x: Any, y: Any, /) -> Any:
-    like, (condition, *choices) = operands(condition, x, y)
+    like, (condition, *choices) = operands(condition, without_enum(x), without_enum(y))
     dtype = result_dtype(like, choices)
     values = [as_array(condition, like, BOOL), *(as_array(c, like, dtype) for c in choices)]
     return like._apply_in_layout(ops.where, values, {})

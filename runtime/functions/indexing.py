@@ -10,13 +10,27 @@ from stillframe.ir.ops.control import results_of
 from stillframe.ir.ops.indexing import check_index, gather, positions, scatter
 from stillframe.ir.ops.sources import iota
 from stillframe.ir.ops.views import Span
-from stillframe.ir.sizes import Symbolic, at_least, wrapped
+from stillframe.ir.sizes import Size, Symbolic, at_least, wrapped
 from stillframe.ir.types import BOOL, INDEX, broadcast_shapes, same_shape
 from stillframe.runtime.array import Array
 from stillframe.runtime.functions import elementwise, shapes
-from stillframe.runtime.functions.table import LARGEST_SIZE, as_axis, implements, known_integer
+from stillframe.runtime.functions.table import (
+    LARGEST_SIZE,
+    PLAIN,
+    as_axis,
+    implements,
+    known_integer,
+    without_enum,
+)
 from stillframe.runtime.modes import open_recording
-from stillframe.runtime.promotion import as_array, copy_of, fitted, leader
+from stillframe.runtime.promotion import (
+    PYTHON_KINDS,
+    as_array,
+    copy_of,
+    fitted,
+    leader,
+    result_dtype,
+)
 
 
 class _Place(NamedTuple):
@@ -48,7 +62,7 @@ def getitem(x: Any, key: Any) -> Any:
 
 
 def setitem(x: Any, key: Any, value: Any, add: bool = False) -> None:
-    entries = _entries(key, x)
+    entries, value = _entries(key, x), without_enum(value)
     if isinstance(value, np.generic) and x.dtype.kind in "iu":
         value = value.item()  # NumPy checks that a scalar fits, but lets an array wrap
     elif isinstance(value, Array) and value._as_array() is not value:
@@ -81,7 +95,7 @@ def _entries(key: Any, like: Array) -> list[Any]:
             entry = known_integer(entry)
         if entry is None or entry is ... or type(entry) in (slice, int, Symbolic):
             return entry
-        if isinstance(entry, np.integer):
+        if isinstance(without_enum(entry), np.integer):
             return int(entry)
         listed = isinstance(entry, list | tuple | range)
         if not (listed or isinstance(entry, Array | bool | np.bool_) or hasattr(entry, "shape")):
@@ -229,33 +243,77 @@ def _flattened(x: Any, entries: list[Any]) -> tuple[Any, list[Any]]:
 
 
 @implements(np.take)
-def take(a: Any, indices: Any, axis: int | None = None) -> Any:
+def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Any:
     like = leader(a, indices)
     a, indices = as_array(a, like), as_array(indices, like)
     if indices.dtype == BOOL:
         indices = as_array(indices, like, INDEX)
+    indices = confined(indices, a.size if axis is None else a.shape[as_axis(axis, a.ndim)], mode)
     if axis is None:
         return getitem(shapes.reshape(a, -1), indices)
     taken = getitem(a, (*[slice(None)] * as_axis(axis, a.ndim), indices))
     return copy_of(taken) if taken._path else taken
 
 
+def confined(indices: Any, size: Size, mode: str) -> Any:
+    """Indices as the `mode` of `take` and `put` reads them."""
+    if mode == "raise":
+        return indices
+    if mode not in ("wrap", "clip"):
+        raise ValueError(f"mode must be 'clip', 'raise' or 'wrap', not {mode!r}")
+    if not np.can_cast(indices.dtype, INDEX) or not at_least(size, 1):
+        raise IndexError(f"cannot {mode} indices of dtype {indices.dtype} to {size} elements")
+    indices = as_array(indices, indices, INDEX)
+    return indices % size if mode == "wrap" else elementwise.clip(indices, 0, size - 1)
+
+
+@implements(np.compress, table=PLAIN)
+def compress(condition: Any, a: Any, axis: Any = None) -> Any:
+    if as_array(condition).ndim != 1:
+        raise ValueError("condition must be a 1-d array")
+    return take(a, flatnonzero(condition), axis)
+
+
+PLAIN[np.extract] = lambda condition, arr: take(arr, flatnonzero(condition))
+
+
 @implements(np.take_along_axis)
 def take_along_axis(arr: Any, indices: Any, axis: int = -1) -> Any:
-    like = leader(arr, indices)
-    arr, indices = as_array(arr, like), as_array(indices, like)
+    arr = as_array(arr, leader(arr, indices))
+    return getitem(arr, _along_axis(arr, indices, axis))
+
+
+@implements(np.put_along_axis, table=PLAIN)
+def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int) -> None:
+    if not (isinstance(arr, Array) and isinstance(indices, Array)):
+        raise TypeError("`arr` and `indices` must be arrays")
+    setitem(arr, _along_axis(arr, indices, axis), values)
+
+
+def _along_axis(arr: Any, indices: Any, axis: int) -> tuple[Any, ...]:
+    indices = as_array(indices, arr)
     if indices.dtype.kind not in "iu":
         raise IndexError("`indices` must be an integer array")
     if indices.ndim != arr.ndim:
         raise ValueError("`indices` and `arr` must have the same number of dimensions")
     key = [
-        views.reshape(iota.like(like, count=size), to=(size,) + (1,) * (arr.ndim - at - 1))
+        views.reshape(iota.like(arr, count=size), to=(size,) + (1,) * (arr.ndim - at - 1))
         for at, size in enumerate(arr.shape)
     ]
     key[as_axis(axis, arr.ndim)] = indices
-    return getitem(arr, tuple(key))
+    return tuple(key)
 
 
 @implements(np.copyto)
-def copyto(dst: Any, src: Any) -> None:
-    elementwise.deliver(as_array(src, dst), dst)
+def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
+    if not isinstance(dst, Array):
+        raise TypeError(f"cannot write a Tensor into {type(dst).__name__}; use its numpy()")
+    is_number = type(src) in PYTHON_KINDS  # which must fit
+    src = as_array(src, dst, result_dtype(dst, [dst, src]) if is_number else None)
+    if not np.can_cast(src.dtype, dst.dtype, casting):
+        raise TypeError(f"cannot cast from {src.dtype} to {dst.dtype} with the rule {casting!r}")
+    mask = None if where is True else elementwise.as_mask(where, dst)
+    if mask is not None:  # what is left out is not cast, so it must not warn
+        src = elementwise.select(mask, src, as_array(0, dst, src.dtype))
+    src = as_array(src, dst, None if src.dtype.kind == "c" else dst.dtype)
+    elementwise.deliver(src if mask is None else elementwise.select(mask, src, dst), dst)

@@ -14,47 +14,61 @@ from stillframe.ir.graph import Node, result
 from stillframe.ir.ops.library import Arguments, Operand, library
 from stillframe.ir.ops.views import inverse, permute
 from stillframe.ir.sizes import Shape, Size, Symbolic, example, substitute, symbols_in
-from stillframe.ir.types import ArrayType, same_shape
+from stillframe.ir.types import INDEX, ArrayType, same_shape
 from stillframe.runtime.array import Array
 from stillframe.runtime.functions.table import as_shape, implements, known_integer
 from stillframe.runtime.modes import grad_mode, open_recording
-from stillframe.runtime.promotion import FreeFloat, copy_of, leader
+from stillframe.runtime.promotion import PYTHON_KINDS, FreeFloat, as_array, copy_of, leader
 
 # By how many leading arguments may be arrays. The types of the results must follow from the types
 # of those and the values of the others, never from the data.
 _NAMES = {
     0: "eye identity tri hanning hamming blackman fft.fftfreq fft.rfftfreq triu_indices"
-    " tril_indices",
+    " tril_indices bartlett kaiser",
     1: "sort argsort partition argpartition cumsum cumprod cumulative_sum cumulative_prod"
     " diff median ptp trace linalg.vector_norm linalg.matrix_norm"
     " triu tril tile repeat pad count_nonzero nan_to_num angle sinc nansum nanprod nanmean nanvar"
     " nanstd nanmax nanmin nanmedian nancumsum nanargmax nanargmin unravel_index column_stack"
-    " dstack vander diag delete"
+    " dstack vander diag diagflat delete resize lexsort unwrap nancumprod i0 isposinf isneginf"
+    " isreal iscomplex packbits unpackbits sort_complex ravel_multi_index polyder block"
+    " linalg.cond linalg.matrix_rank linalg.svdvals fft.rfftn fft.irfftn fft.hfft fft.ihfft"
     " linalg.inv linalg.pinv linalg.det linalg.slogdet linalg.cholesky linalg.norm linalg.qr"
     " linalg.svd linalg.eigh linalg.eigvalsh linalg.matrix_power linalg.multi_dot"
     " fft.fft fft.ifft fft.rfft fft.irfft fft.fft2 fft.ifft2 fft.rfft2 fft.irfft2 fft.fftn"
     " fft.ifftn fft.fftshift fft.ifftshift",
     2: "cov corrcoef convolve correlate cross kron inner vdot tensordot searchsorted digitize"
     " isin isclose polyval append trapezoid linalg.solve linspace logspace geomspace percentile"
-    " quantile nanpercentile nanquantile",
-    3: "interp select",
+    " quantile nanpercentile nanquantile choose polyadd polysub"
+    " linalg.lstsq",  # which has no residuals if the rank is short: the check on types then fails
+    3: "interp select ediff1d",
     32: "einsum meshgrid gradient",
 }
 # The same for keywords, in every function that has them.
 _ARRAY_KEYWORDS = frozenset(
     "weights fweights aweights prepend append x y dx q start stop range left right rtol atol"
-    " constant_values default values where initial".split()
+    " constant_values default values where initial w to_begin to_end".split()
 )
+# In these an int may change from call to call. It decides extents at most, never whether the
+# result is an argument itself, as the exponent of `matrix_power` does.
+_SIZED = frozenset(
+    "eye identity tri hanning hamming blackman bartlett kaiser fft.fftfreq fft.rfftfreq linspace"
+    " logspace geomspace histogram histogram2d partition argpartition fft.fft fft.ifft".split()
+)
+# The data decides how long their results are, but none has more elements than the operands.
+SETS = "unique", "union1d", "intersect1d", "setdiff1d", "setxor1d"
+_FULL_NAMES = {name.rpartition(".")[2]: name for name in " ".join(_NAMES.values()).split()}
 
 
 class _Call(Arguments):
-    """Arguments among which the operands at `floats` are Python floats, and promote as such."""
+    """Arguments among which the operands at `floats` are Python numbers, and promote as such."""
 
     floats: Sequence[int] = ()
 
     def call(self, xp: Any, function: str, arrays: Sequence[Any]) -> Any:
         if self.floats:
-            arrays = [float(x) if at in self.floats else x for at, x in enumerate(arrays)]
+            arrays = [x.item() if at in self.floats else x for at, x in enumerate(arrays)]
+        if function in SETS:
+            return _padded(xp, super().call(xp, function, arrays), sum(x.size for x in arrays))
         if not function.endswith(".at"):
             return super().call(xp, function, arrays)
         changed = arrays[0].copy()  # a graph's values never change
@@ -62,46 +76,89 @@ class _Call(Arguments):
         return changed
 
 
+def _padded(xp: Any, found: Any, room: int) -> tuple[Any, ...]:
+    """The length of the first result, and then each one flat, with zeros up to a known length."""
+    parts = [each.ravel() for each in (found if isinstance(found, tuple) else (found,))]
+    filled = (xp.concatenate([x, xp.zeros(room - x.size, x.dtype)]) for x in parts)
+    return xp.array(parts[0].size, INDEX), *filled
+
+
+class _Operands:
+    """Takes whatever can change between calls out of a call's arguments."""
+
+    def __init__(self, function: str, arity: int, args: Any, kwargs: dict[str, Any]) -> None:
+        self.function, self.like = function, leader(args, list(kwargs.values()))
+        self.arrays: list[Any] = []
+        self.numbers: list[int] = []  # the positions of Python's numbers among those
+        self.examples: dict[int, Any] = {}  # by position, the value to try; it may be a size
+        self.arguments = _Call(
+            [self._take(value, position < arity) for position, value in enumerate(args)],
+            {name: self._take(value, name in _ARRAY_KEYWORDS) for name, value in kwargs.items()},
+        )
+        self.arguments.floats = self.numbers
+
+    def _take(self, value: Any, is_data: bool) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(self._take(item, is_data) for item in value)
+        if isinstance(value, FreeFloat):
+            seen = open_recording().known.get((value.node, example), 1.0)
+            return self._add(self.like._new(value.node), True, seen)
+        if isinstance(value, Symbolic):
+            if not is_data and self.function not in _SIZED:
+                return int(value)
+            array = as_array(value, self.like, INDEX)
+            return self._add(array, True, example(value) if is_data else value)
+        if not isinstance(value, Array):
+            return value
+        if is_data or (value._as_array() is not value and value.dtype.kind == "f"):
+            return self._add(value, type(value) in PYTHON_KINDS)
+        size = known_integer(value)
+        if size is value:
+            raise TypeError(f"this argument of np.{self.function} must be a constant")
+        return self._take(size, False) if self.function in _SIZED else value.dtype.type(int(size))
+
+    def _add(self, array: Any, is_python: bool, seen: Any = None) -> Operand:
+        position = len(self.arrays)
+        self.arrays.append(array)
+        if is_python:
+            self.numbers.append(position)
+        if seen is not None:
+            self.examples[position] = seen
+        return Operand(position)
+
+    def stand_ins(self, value_of: Callable[[Any], int]) -> list[Any]:
+        made = [stand_in(array, value_of) for array in self.arrays]
+        for position, seen in self.examples.items():
+            made[position][...] = value_of(seen) if isinstance(seen, Symbolic) else seen
+        return made
+
+    def node(self, type: Any) -> Node:
+        values = (array._value() for array in self.arrays)
+        attrs = {"function": self.function, "arguments": self.arguments, "type": type}
+        return open_recording().check(Node(library, *values, **attrs))
+
+
+def call_giving(type: ArrayType, function: str, /, *args: Any, **kwargs: Any) -> Any:
+    """A call whose one result has a type that the caller has worked out."""
+    operands = _Operands(function, len(args), args, kwargs)
+    check_constant(function, operands.arrays, [type])
+    return operands.like._new(operands.node(type))
+
+
 def call(function: str, arity: int, /, *args: Any, **kwargs: Any) -> Any:
     """Add the call to the open trace."""
     out = kwargs.get("out")
     if out is not None:
         kwargs["out"] = None  # still passed, since not every function takes it
-    like = leader(args, list(kwargs.values()))
-    arrays: list[Any] = []
-    floats: list[int] = []
-
-    def abstract(value: Any, may_be_array: bool) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(abstract(item, may_be_array) for item in value)
-        if isinstance(value, FreeFloat) and may_be_array:
-            floats.append(len(arrays))
-            value = like._new(value.node)
-        if isinstance(value, Array) and may_be_array:
-            arrays.append(value)
-            return Operand(len(arrays) - 1)
-        if isinstance(value, Array) and known_integer(value) is not value:
-            return value.dtype.type(int(known_integer(value)))
-        if isinstance(value, Array | FreeFloat):
-            raise TypeError(f"this argument of np.{function} must be a constant")
-        return int(value) if isinstance(value, Symbolic) else value
-
-    arguments = _Call(
-        [abstract(value, position < arity) for position, value in enumerate(args)],
-        {name: abstract(value, name in _ARRAY_KEYWORDS) for name, value in kwargs.items()},
-    )
-    arguments.floats = floats
+    operands = _Operands(function, arity, args, kwargs)
     if _overwrites(function, args, kwargs):
         raise TypeError(f"np.{function} would overwrite its argument")
-    sample, returned, shapes = _infer(function, arguments, arrays)
+    sample, returned, shapes = _infer(operands)
     several = isinstance(sample, tuple | list)
     samples = sample if several else [sample]
-    check_constant(function, arrays, samples)
+    check_constant(function, operands.arrays, samples)
     types = tuple(ArrayType(each.dtype, shape) for each, shape in zip(samples, shapes))
-    values = (array._value() for array in arrays)
-    attrs = {"function": function, "arguments": arguments, "type": types if several else types[0]}
-    node = Node(library, *values, **attrs)
-    open_recording().checks.append(node)
+    node, like = operands.node(types if several else types[0]), operands.like
     nodes = [Node(result, node, index=at) for at in range(len(types))] if several else [node]
     outs = [
         returned[id(each)] if id(each) in returned else resembling(each, like._new(node))
@@ -115,7 +172,8 @@ def call(function: str, arity: int, /, *args: Any, **kwargs: Any) -> Any:
 def _overwrites(function: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     position = 3 if "median" in function else 4 if function.endswith("ntile") else len(args)
     overwrite_input = args[position] if position < len(args) else kwargs.get("overwrite_input")
-    return bool(overwrite_input or not kwargs.get("copy", True))
+    copy = args[1] if function == "nan_to_num" and len(args) > 1 else kwargs.get("copy", True)
+    return bool(overwrite_input or not copy)
 
 
 def resembling(sample: Any, array: Any) -> Any:
@@ -153,7 +211,8 @@ def is_tracked(value: Any) -> bool:
 def check_constant(function: str, arrays: Iterable[Any], results: Iterable[Any]) -> None:
     """Refuse to lose a gradient in silence."""
     if any(map(is_tracked, arrays)) and any(each.dtype.kind in "fc" for each in results):
-        raise NotImplementedError(f"np.{function} has no gradient; detach() its arguments first")
+        name = _FULL_NAMES.get(function, function)
+        raise NotImplementedError(f"np.{name} has no gradient; detach() its arguments first")
 
 
 class _Trial(NamedTuple):
@@ -162,17 +221,19 @@ class _Trial(NamedTuple):
     shapes: list[Shape]
 
 
-def _infer(function: str, arguments: Arguments, arrays: list[Any]) -> _Trial:
+def _infer(operands: _Operands) -> _Trial:
     """`_probe`, and the shape of each result.
 
     Free sizes are tried at several values, and each extent must then be one of the operands' plus
     a constant. That is a guess, which the call checks each time that it runs.
     """
-    extents = [0, *dict.fromkeys(size for array in arrays for size in array.shape)]
+    sizes = [size for array in operands.arrays for size in array.shape]
+    sizes += [seen for seen in operands.examples.values() if isinstance(seen, Symbolic)]
+    extents = [0, *dict.fromkeys(sizes)]
     symbols = sorted(set(symbols_in(tuple(extents))))
 
     def trial(value_of: Callable[[Any], int]) -> _Trial:
-        sample, returned = _probe(function, arguments, arrays, value_of)
+        sample, returned = _probe(operands, value_of)
         results = sample if isinstance(sample, tuple | list) else [sample]
         return _Trial(sample, returned, [each.shape for each in results])
 
@@ -207,16 +268,14 @@ def stand_in(array: Any, value_of: Callable[[Any], int]) -> Any:
     return made
 
 
-def _probe(
-    function: str, arguments: Arguments, arrays: list[Any], value_of: Callable[[Any], int]
-) -> tuple[Any, dict[int, Any]]:
+def _probe(operands: _Operands, value_of: Callable[[Any], int]) -> tuple[Any, dict[int, Any]]:
     """The type rule: try the call on arrays that no function objects to.
 
     Also gives, by the id of a result, each argument that the call hands back as it is.
     """
-    stand_ins = [stand_in(array, value_of) for array in arrays]
+    function, arrays, stand_ins = operands.function, operands.arrays, operands.stand_ins(value_of)
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-        sample = arguments.call(np, function, stand_ins)
+        sample = operands.arguments.call(np, function, stand_ins)
     returned = {}
     for each in sample if isinstance(sample, tuple | list) else [sample]:
         if not isinstance(each, np.ndarray | np.generic) or each.dtype.kind not in "biufc":

@@ -44,6 +44,7 @@ def _reduction(*originals: Any) -> Callable[[Callable[..., Any]], Callable[..., 
                 return result
             return library.overwrite(out[0] if isinstance(out, tuple) else out, result)
 
+        function.__qualname__ = originals[0].__name__  # which an error about arguments shows
         return implements(*originals)(general)
 
     return register

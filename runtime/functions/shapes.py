@@ -10,6 +10,7 @@ import numpy as np
 from stillframe.ir.ops import views
 from stillframe.ir.ops.reductions import transposed
 from stillframe.ir.ops.views import Span
+from stillframe.ir.ops.windows import windows
 from stillframe.ir.sizes import (
     Size,
     equal,
@@ -24,6 +25,7 @@ from stillframe.ir.sizes import (
 from stillframe.ir.types import broadcast_shapes, is_dense
 from stillframe.runtime.functions.table import (
     NUMPY,
+    PLAIN,
     as_axes,
     as_axis,
     as_shape,
@@ -39,6 +41,11 @@ NUMPY[np.size] = lambda a: as_array(a).size
 
 
 @implements(np.reshape)
+def _reshape(a: Any, /, shape: Any, order: Any = "C") -> Any:
+    """As in NumPy it is the method, which for a scalar may give a scalar."""
+    return as_array(a).reshape(shape, order=order)
+
+
 def reshape(a: Any, /, shape: Any) -> Any:
     a, sizes = as_array(a), as_sizes(shape)
     if sum(size < 0 for size in sizes) > 1:
@@ -66,7 +73,7 @@ def flatten(a: Any) -> Any:
 @implements(np.transpose)
 def transpose(a: Any, axes: Any = None) -> Any:
     a = as_array(a)
-    if a._as_array() is not a and axes is None:
+    if a._as_array() is not a and (axes is None or not as_sizes(axes)):
         return a  # a scalar
     return views.permute(
         a, to=tuple(range(a.ndim))[::-1] if axes is None else as_axes(axes, a.ndim)
@@ -91,6 +98,13 @@ def moveaxis(a: Any, source: Any, destination: Any) -> Any:
     placed = dict(zip(as_axes(destination, a.ndim), as_axes(source, a.ndim), strict=True))
     others = (axis for axis in range(a.ndim) if axis not in placed.values())
     return transpose(a, [placed[at] if at in placed else next(others) for at in range(a.ndim)])
+
+
+@implements(np.rollaxis, table=PLAIN)
+def _rollaxis(a: Any, axis: Any, start: Any = 0) -> Any:
+    axis = as_axis(axis, a.ndim)
+    start = a.ndim if start == a.ndim else as_axis(start, a.ndim)
+    return moveaxis(a, axis, start - (axis < start))
 
 
 @implements(np.expand_dims)
@@ -175,6 +189,23 @@ def flip(m: Any, axis: Any = None) -> Any:
 
 NUMPY[np.flipud] = lambda m: flip(m, as_axis(0, m.ndim))
 NUMPY[np.fliplr] = lambda m: flip(m, as_axis(1, m.ndim))
+
+
+@implements(np.rot90, table=PLAIN)
+def _rot90(m: Any, k: Any = 1, axes: Any = (0, 1)) -> Any:
+    m, turns = as_array(m), int(as_size(k) % 4)
+    first, second = as_axes(axes, m.ndim)
+    flipped = flip(m, [(), (second,), (first, second), (first,)][turns])
+    return swapaxes(flipped, first, second) if turns % 2 else flipped
+
+
+@implements(np.lib.stride_tricks.sliding_window_view, table=PLAIN)
+def _sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
+    x = as_array(x)
+    axes = [as_axis(each, x.ndim) for each in as_sizes(range(x.ndim) if axis is None else axis)]
+    for at, size in zip(axes, as_sizes(window_shape), strict=True):
+        x = moveaxis(windows(x, to=(at, int(size), 1, 1)), at, -1)
+    return views.broadcast(x, to=x.shape)  # which makes it read-only
 
 
 def _joinable(arrays: Any) -> list[Any]:
@@ -266,6 +297,11 @@ def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
             raise ValueError("array split does not result in an equal division")
         indices_or_sections = [size // count * part for part in range(1, count)]
     return array_split(ary, indices_or_sections, axis)
+
+
+PLAIN[np.hsplit] = lambda ary, sections, /: split(ary, sections, min(ary.ndim - 1, 1))
+PLAIN[np.vsplit] = lambda ary, sections, /: split(ary, sections, 0 if ary.ndim > 1 else ary.ndim)
+PLAIN[np.dsplit] = lambda ary, sections, /: split(ary, sections, 2)
 
 
 @implements(np.unstack)

@@ -1,5 +1,6 @@
 """The table from NumPy's functions to ours, and the argument forms that they share."""
 
+import enum
 import functools
 import operator
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from stillframe.runtime.array import Array
 from stillframe.runtime.modes import open_recording
 
 NUMPY: dict[Any, Callable[..., Any]] = {}
+PLAIN: dict[Any, Callable[..., Any]] = {}  # only for the plain arrays of a trace
 
 # Native code computes sizes in 64 bits. Up to this, their sums and their bytes cannot overflow.
 LARGEST_SIZE = 2**56
@@ -24,12 +26,17 @@ LARGEST_SIZE = 2**56
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def implements(*originals: Any) -> Callable[[_Function], _Function]:
+def implements(*originals: Any, table: dict[Any, Any] = NUMPY) -> Callable[[_Function], _Function]:
     def register(function: _Function) -> _Function:
-        NUMPY.update(dict.fromkeys(originals, function))
+        table.update(dict.fromkeys(originals, function))
         return function
 
     return register
+
+
+def without_enum(value: Any) -> Any:
+    """To NumPy a member of an IntEnum is an int64: it does not adapt as a Python int does."""
+    return np.int64(value) if isinstance(value, enum.Enum) and isinstance(value, int) else value
 
 
 def as_size(value: Any) -> Size:

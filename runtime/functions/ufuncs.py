@@ -45,6 +45,8 @@ def apply(ufunc: np.ufunc, method: str, /, *args: Any, **kwargs: Any) -> Any:
         return library.call(ufunc.__name__, ufunc.nin, *args, **kwargs)
     if ufunc not in BY_UFUNC:
         return NotImplemented
+    if method == "__call__" and kwargs.keys() == {"out", "casting"}:
+        return _with_casting(ufunc, args, **kwargs)
     if method == "__call__":
         return elementwise.call(ufunc, *args, **kwargs)
     if method == "outer":
@@ -63,6 +65,15 @@ def apply(ufunc: np.ufunc, method: str, /, *args: Any, **kwargs: Any) -> Any:
         arity = 2 if method == "reduceat" else 1
         return library.call(f"{ufunc.__name__}.{method}", arity, *args, **kwargs)
     return NotImplemented
+
+
+def _with_casting(ufunc: np.ufunc, args: Any, out: Any, casting: str) -> Any:
+    if casting not in ("same_kind", "unsafe") or len(args) != ufunc.nin:
+        return NotImplemented
+    result = elementwise.call(ufunc, *args)
+    if casting == "unsafe" and result.dtype.kind != "c":  # dropping a part warns
+        result = as_array(result, out, out.dtype)
+    return elementwise.deliver(result, out)
 
 
 def _outer(ufunc: np.ufunc, a: Any, b: Any, /, **kwargs: Any) -> Any:

@@ -1,33 +1,55 @@
 """Calls into the runtime, which the tracer makes for real, on traced arrays."""
 
+import collections
 import functools
+from numbers import Number
 from typing import Any
 
 import numpy as np
 
 from stillframe.ir.graph import origin
-from stillframe.ir.sizes import Symbolic, is_local
+from stillframe.ir.sizes import Symbolic, example, is_local
+from stillframe.ir.types import same_shape
 from stillframe.runtime import devices, modes, numbers
 from stillframe.runtime.array import Array
 from stillframe.runtime.branching import Fork
 from stillframe.runtime.forms import Either, Form
-from stillframe.runtime.functions import NUMPY, creation, ufuncs
+from stillframe.runtime.functions import NUMPY, assembly, creation, flat, ufuncs
 from stillframe.runtime.functions.library import LIBRARY
-from stillframe.runtime.functions.table import as_size
+from stillframe.runtime.functions.table import PLAIN, as_size, implements
 from stillframe.runtime.modes import Untraceable
 from stillframe.runtime.plain import DeviceArray, PlainArray, PlainScalar
-from stillframe.runtime.promotion import arrays_in, as_array, leader
+from stillframe.runtime.promotion import FreeFloat, arrays_in, as_array, leader
 from stillframe.runtime.tensor import Tensor
 from stillframe.tracer.interpreter import Tracer, calls, handles
 from stillframe.tracer.kinds import is_a
 from stillframe.tracer.reports import locate
-from stillframe.tracer.semantics.lookup import methods_of, type_of
+from stillframe.tracer.semantics.lookup import _STANDS_FOR, methods_of, type_of
 from stillframe.tracer.semantics.merging import merge
 from stillframe.tracer.semantics.scalars import fold, from_size, is_scalar, plain
-from stillframe.tracer.values import NUMBERS, is_self_contained, unsupported, would_raise
+from stillframe.tracer.values import (
+    NUMBERS,
+    Ref,
+    Remade,
+    is_self_contained,
+    unsupported,
+    would_raise,
+)
 
 # With no array among their arguments these give a number, which Python can go on using.
-_NUMERIC = (np.prod, np.sum, np.max, np.min, np.mean, np.any, np.all, np.clip, np.round, np.dot)
+_NUMERIC: tuple[Any, ...] = (
+    np.prod,
+    np.sum,
+    np.max,
+    np.min,
+    np.mean,
+    np.any,
+    np.all,
+    np.clip,
+    np.round,
+    np.dot,
+)
+_NUMERIC += (np.real, np.imag, np.allclose, np.array_equal)
 _REFUSALS = (
     TypeError,
     ValueError,
@@ -40,7 +62,17 @@ _REFUSALS = (
 
 
 def leaf(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return _apply(t, function, plain(t, args, t.inputs.operand), plain(t, kwargs, t.inputs.operand))
+    operand = functools.partial(_operand, t)
+    return _apply(t, function, plain(t, args, operand), plain(t, kwargs, operand))
+
+
+def _operand(t: Tracer, value: Any) -> Any:
+    if type(value) is Ref and type(value.value) is complex:
+        return numbers.Complex(t.inputs.number(value))
+    operand = t.inputs.operand(value)
+    if type(operand) is FreeFloat:  # a library call tries itself on this, to learn its types
+        t.inputs.known[operand.node, example] = value.value
+    return operand
 
 
 def _apply(t: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -92,6 +124,8 @@ def lift(t: Tracer, value: Any) -> Any:
     """A result of the runtime's as a value of the tracer's."""
     if is_a(value, Symbolic):
         return numbers.from_size(value) if is_local(value) else from_size(t, value)
+    if is_a(value, flat.Flat):
+        return _FlatIterator(value.array)
     if is_a(value, list):
         return [lift(t, item) for item in value]
     if is_a(value, tuple):
@@ -131,6 +165,8 @@ def call_method(t: Tracer, name: str, array: Array, /, *args: Any, **kwargs: Any
 def call_numpy(
     t: Tracer, function: Any, args: Any, kwargs: dict[str, Any], on_host: bool = True
 ) -> Any:
+    if args and function is not np.block:  # which tells lists from other sequences
+        args = (_listed(t, args[0]), *args[1:])
     if (
         on_host
         and function in _NUMERIC
@@ -138,10 +174,12 @@ def call_numpy(
         and "axis" not in kwargs
     ):
         return fold(t, function, *args, **kwargs)
-    ours = NUMPY.get(function) or LIBRARY.get(function)
+    ours = NUMPY.get(function) or LIBRARY.get(function) or PLAIN.get(function)
     if ours is None:
         raise unsupported(f"{function.__module__}.{function.__name__}")
-    given = arrays_in(plain(t, (args, tuple(kwargs.values())), lambda value: value))
+    given = list(arrays_in(plain(t, (args, tuple(kwargs.values())), lambda value: value)))
+    if function in PLAIN and (not on_host or any(is_a(x, Tensor | DeviceArray) for x in given)):
+        raise unsupported(f"numpy.{function.__name__} on anything but NumPy's arrays")
     dispatches = type(function) is type(np.sum)  # to CuPy, if it is given one of its arrays
     if on_host and all(
         is_a(x, PlainScalar) or (is_a(x, DeviceArray) and not dispatches) for x in given
@@ -150,11 +188,35 @@ def call_numpy(
     return leaf(t, ours, *args, **kwargs)
 
 
+def _listed(t: Tracer, value: Any) -> Any:
+    """A deque as a list. One that is still growing would need a translation for each length."""
+    window = t.use(value)
+    if type(window) is not collections.deque:
+        return value
+    entry = t.entry(window)
+    if entry is not None and t.history.varies(f"len({entry.ref.label})", len(window)):
+        raise unsupported("passing NumPy a deque whose length changes")
+    return t.collect(window)
+
+
+@implements(np.allclose, table=PLAIN)
+def _allclose(a: Any, b: Any, *args: Any, **kwargs: Any) -> Any:
+    return numbers.to_bool(LIBRARY[np.isclose](a, b, *args, **kwargs).all())
+
+
+@implements(np.array_equal, table=PLAIN)
+def _array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
+    a, b = as_array(a1), as_array(a2)
+    if not same_shape(a.shape, b.shape):
+        return False
+    return numbers.to_bool(((a == b) | ((a != a) & (b != b)) if equal_nan else a == b).all())
+
+
 def _register(function: Any) -> None:
     handles(function)(lambda t, *args, **kwargs: call_numpy(t, function, args, kwargs))
 
 
-for _function in (*NUMPY, *LIBRARY):
+for _function in (*NUMPY, *LIBRARY, *PLAIN):
     _register(_function)
 
 
@@ -165,6 +227,43 @@ def _grid(t: Tracer, grid: Any, key: Any, /) -> Any:
         raise unsupported(f"indexing a {kind.__name__}")
     t.inputs.use_device(devices.CPU)
     return leaf(t, _grid_of_sizes, key, kind is type(np.ogrid))
+
+
+@handles(type(np.r_).__getitem__)
+def _joined(t: Tracer, joiner: Any, key: Any, /) -> Any:
+    kind = type_of(t, joiner)
+    given = list(arrays_in(plain(t, key, lambda value: value)))
+    if kind not in (type(np.r_), type(np.c_)) or any(is_a(x, Tensor) for x in given):
+        raise unsupported(f"this use of a {kind.__name__}")
+    t.inputs.use_device(devices.CPU)
+    return leaf(t, assembly.joined, key, kind is type(np.c_))
+
+
+@handles(type(np.s_).__getitem__)
+def _index_expression(t: Tracer, maker: Any, key: Any, /) -> Any:
+    wraps = t.truth(t.call(getattr, maker, "maketuple"))
+    return (key,) if wraps and not issubclass(type_of(t, key), tuple) else key
+
+
+class _FlatIterator(Remade):
+    """Stands for `x.flat` while it is only indexed."""
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+    def recipe(self) -> tuple[Any, ...]:
+        return getattr, self.array, "flat"
+
+
+_STANDS_FOR[_FlatIterator] = np.flatiter
+
+
+@methods_of(np.flatiter)
+def _flat_method(t: Tracer, descriptor: Any, iterator: Any, /, *args: Any) -> Any:
+    ours = {"__getitem__": flat.read, "__setitem__": flat.write}.get(descriptor.__name__)
+    if ours is None or type(iterator) is not _FlatIterator:
+        raise unsupported(f"flatiter.{descriptor.__name__}()")
+    return leaf(t, ours, iterator.array, *args)
 
 
 def _grid_of_sizes(key: Any, sparse: bool) -> Any:
@@ -221,7 +320,17 @@ def _isscalar(t: Tracer, value: Any) -> bool:
     value = t.use(value)
     if is_a(value, Array):
         return is_a(value, PlainScalar)
-    return issubclass(type_of(t, value), np.generic | int | float | complex | str | bytes)
+    kind = type_of(t, value)
+    is_builtin = kind in np.ScalarType or issubclass(kind, np.generic)
+    return is_builtin or t.truth(t.call(isinstance, value, Number))
+
+
+def _register_limit(name: str) -> None:
+    handles(vars(np.iinfo)[name].fget)(lambda t, limits, /: fold(t, getattr, limits, name))
+
+
+_register_limit("min")
+_register_limit("max")
 
 
 @handles(np.result_type)
