@@ -9,10 +9,10 @@ from stillframe.runtime.promotion import as_array, leader, operands, result_dtyp
 
 
 def _spanned(span: slice) -> Any:
-    start, step = 0 if span.start is None else span.start, 1 if span.step is None else span.step
+    start, stop, step = creation.bounds_of(span)
     if type(step) is complex:
-        return library.LIBRARY[np.linspace](start, span.stop, int(abs(step)))
-    return creation.arange(leader(), start, span.stop, step)
+        return library.LIBRARY[np.linspace](start, stop, int(abs(step)))
+    return creation.arange(leader(), start, stop, step)
 
 
 def joined(key: Any, as_columns: bool) -> Any:

@@ -125,7 +125,7 @@ def _triangle(compare: np.ufunc, m: Any, k: Any) -> Any:
     m = as_array(m)
     if not m.ndim:
         raise ValueError("a triangle needs at least one dimension")
-    kept = elementwise.call(compare, creation.offsets(m, *(m.shape * 2)[-2:]), k)
+    kept = elementwise.call(compare, creation.offsets(m, *(m.shape * 2)[-2:]), as_size(k))
     return elementwise.select(kept, m, as_array(0, m, m.dtype))
 
 

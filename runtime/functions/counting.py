@@ -40,6 +40,8 @@ def _unique(
 
 
 def _set_operation(function: str, ar1: Any, ar2: Any) -> Any:
+    if not (shapes.is_sequence(ar1) and shapes.is_sequence(ar2)):
+        raise TypeError(f"np.{function} of a single number is left to NumPy")
     like = leader(ar1, ar2)
     count, found = library.call(function, 2, as_array(ar1, like), as_array(ar2, like))
     return _trimmed(found, count)

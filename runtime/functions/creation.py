@@ -7,11 +7,18 @@ import numpy as np
 
 from stillframe.ir.ops import views
 from stillframe.ir.ops.sources import iota
-from stillframe.ir.sizes import Size, Symbolic
+from stillframe.ir.sizes import Size, Symbolic, at_least
 from stillframe.ir.types import INDEX, ArrayType, same_shape
 from stillframe.runtime.array import Array
 from stillframe.runtime.functions import elementwise, library, shapes
-from stillframe.runtime.functions.table import NUMPY, PLAIN, as_shape, implements, known_integer
+from stillframe.runtime.functions.table import (
+    NUMPY,
+    PLAIN,
+    as_shape,
+    as_size,
+    implements,
+    known_integer,
+)
 from stillframe.runtime.modes import open_recording
 from stillframe.runtime.promotion import FreeFloat, as_array, copy_of, fitted, kind_of, leader
 
@@ -30,8 +37,7 @@ def arange(like: Array, start: Any, stop: Any = None, step: Any = 1, dtype: Any 
     start, stop, step = (_widened(bound) for bound in (start, stop, step))
     integral = all(type(bound) in (int, Symbolic) for bound in (start, stop, step))
     may_not_fit = dtype is not None and np.dtype(dtype).char not in "ilqfd"
-    is_free = any(isinstance(bound, Array | FreeFloat | Symbolic) for bound in (start, stop, step))
-    if is_free and not integral and not may_not_fit and _are_doubles(like, start, stop, step):
+    if not integral and not may_not_fit and _are_free_doubles(like, start, stop, step):
         return _float_range(like, start, stop, step, dtype)
     if not integral or may_not_fit:
         values = np.arange(*(_plain(bound) for bound in (start, stop, step)), dtype=dtype)
@@ -50,20 +56,24 @@ def arange(like: Array, start: Any, stop: Any = None, step: Any = 1, dtype: Any 
     return as_array(values, like, dtype)
 
 
-def _are_doubles(like: Array, *bounds: Any) -> bool:
-    """Whether NumPy would count the steps in float64."""
-    numbers = (int, float, Symbolic, FreeFloat, np.float64, Array)
-    if not like._traced or not all(isinstance(bound, numbers) for bound in bounds):
+def _are_free_doubles(like: Array, *bounds: Any) -> bool:
+    """Whether some bound can change between calls, and NumPy would count the steps in float64."""
+    free = [bound for bound in bounds if type(bound) not in (int, float)]
+    if not like._traced or not all(isinstance(x, Array | FreeFloat | Symbolic) for x in free):
         return False
-    return all(np.dtype(kind_of(x)) in (INDEX, float) and not getattr(x, "ndim", 0) for x in bounds)
+    wide = (np.dtype(kind_of(x)) in (INDEX, float) and not getattr(x, "ndim", 0) for x in free)
+    return bool(free) and all(wide)
+
+
+def _step_count(like: Array, start: Any, stop: Any, step: Any) -> Any:
+    first, last, stride = (as_array(bound, like, float) for bound in (start, stop, step))
+    open_recording().expect((stride != 0)._value())
+    return fitted(elementwise.call(np.ceil, (last - first) / stride), INDEX)
 
 
 def _float_range(like: Array, start: Any, stop: Any, step: Any, dtype: Any) -> Any:
     """The graph works out how many values there are, and NumPy makes them."""
-    first, last, stride = (as_array(bound, like, float) for bound in (start, stop, step))
-    open_recording().expect((stride != 0)._value())
-    steps = elementwise.call(np.ceil, (last - first) / stride)
-    shape = as_shape(elementwise.call(np.maximum, fitted(steps, INDEX), 0))
+    shape = as_shape(elementwise.call(np.maximum, _step_count(like, start, stop, step), 0))
     type = ArrayType(np.dtype(float if dtype is None else dtype), shape)
     values = library.call_giving(type, "arange", start, stop, step, dtype=dtype)
     return as_array(values, like, like._default_float if dtype is None else dtype)
@@ -163,7 +173,7 @@ def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
 
 @implements(np.diag_indices, table=PLAIN)
 def diag_indices(n: Any, ndim: int = 2) -> tuple[Any, ...]:
-    return (arange(leader(), n),) * ndim
+    return (arange(leader(), n),) * int(as_size(ndim))
 
 
 @implements(np.diag_indices_from, table=PLAIN)
@@ -180,12 +190,20 @@ def indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
     return axes if sparse else shapes.stack([views.broadcast(each, to=shape) for each in axes])
 
 
+def bounds_of(span: slice) -> tuple[Any, Any, Any]:
+    return 0 if span.start is None else span.start, span.stop, 1 if span.step is None else span.step
+
+
 def grid(key: Any, sparse: bool) -> Any:
     """`np.ogrid[key]` if `sparse`, else `np.mgrid[key]`."""
     like, spans = leader(), key if isinstance(key, tuple) else (key,)
-    bounds = [(s.start or 0, s.stop, 1 if s.step is None else s.step) for s in spans]
-    if all(type(bound) in (int, Symbolic) for each in bounds for bound in each):
+    bounds = [bounds_of(span) for span in spans]
+    reals = [x for a, b, step in bounds for x in (a, b, 1.0 if type(step) is complex else step)]
+    if all(type(bound) in (int, Symbolic) for bound in reals):
         vectors = [arange(like, *each) for each in bounds]
+    elif _are_free_doubles(like, *reals):
+        is_range = not isinstance(key, tuple) and type(bounds[0][2]) is not complex
+        vectors = [(arange if is_range else _grid_axis)(like, *each) for each in bounds]
     else:
         fixed = tuple(
             slice(*(b if type(b) is complex else _plain(b) for b in each)) for each in bounds
@@ -195,7 +213,19 @@ def grid(key: Any, sparse: bool) -> Any:
     if not isinstance(key, tuple):
         return vectors[0]
     axes, shape = open_mesh(vectors), tuple(each.size for each in vectors)
+    if not (sparse or all(at_least(size, 1) for size in shape)):
+        raise ValueError("an axis of the grid is empty, or runs backwards")
     return axes if sparse else shapes.stack([views.broadcast(each, to=shape) for each in axes])
+
+
+def _grid_axis(like: Array, start: Any, stop: Any, step: Any) -> Any:
+    """In float64, by NumPy's formula. A complex step is a number of points."""
+    if type(step) is complex:
+        count: Size = int(abs(step))
+        step = (as_array(stop, like, float) - start) / (count - 1) if count != 1 else 1
+    else:
+        (count,) = as_shape(_step_count(like, start, stop, step))
+    return as_array(iota.like(like, count=count), like, float) * step + start
 
 
 @implements(np.ix_)

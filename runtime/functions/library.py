@@ -29,7 +29,7 @@ _NAMES = {
     " diff median ptp trace linalg.vector_norm linalg.matrix_norm"
     " triu tril tile repeat pad count_nonzero nan_to_num angle sinc nansum nanprod nanmean nanvar"
     " nanstd nanmax nanmin nanmedian nancumsum nanargmax nanargmin unravel_index column_stack"
-    " dstack vander diag diagflat delete resize lexsort unwrap nancumprod i0 isposinf isneginf"
+    " dstack vander diag diagflat resize lexsort unwrap nancumprod i0 isposinf isneginf"
     " isreal iscomplex packbits unpackbits sort_complex ravel_multi_index polyder block"
     " linalg.cond linalg.matrix_rank linalg.svdvals fft.rfftn fft.irfftn fft.hfft fft.ihfft"
     " linalg.inv linalg.pinv linalg.det linalg.slogdet linalg.cholesky linalg.norm linalg.qr"
@@ -300,14 +300,24 @@ def _average(a: Any, axis: Any = None, weights: Any = None, **kwargs: Any) -> An
 
 
 def _insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
-    return call("insert", 1, arr, obj, axis=axis, values=values)
+    return call("insert", 1 + _is_one_position(obj), arr, obj, axis=axis, values=values)
+
+
+def _delete(arr: Any, obj: Any, axis: Any = None) -> Any:
+    return call("delete", 1 + _is_one_position(obj), arr, obj, axis)
+
+
+def _is_one_position(obj: Any) -> bool:
+    """Which position it is then has no bearing on the shape."""
+    is_integer = isinstance(obj, Array) and obj.dtype.kind in "iu" and not obj.ndim
+    return is_integer or isinstance(obj, Symbolic)
 
 
 LIBRARY: dict[Any, Callable[..., Any]] = {
     operator.attrgetter(name)(np): functools.partial(call, name, arity)
     for arity, names in _NAMES.items()
     for name in names.split()
-} | {np.histogram: _histogram, np.average: _average, np.insert: _insert}
+} | {np.histogram: _histogram, np.average: _average, np.insert: _insert, np.delete: _delete}
 
 
 def by_numpy(function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -117,6 +117,7 @@ def expand_dims(a: Any, axis: Any) -> Any:
 
 @implements(np.squeeze)
 def squeeze(a: Any, axis: Any = None) -> Any:
+    a = as_array(a)
     if axis is None and is_local(a.shape):
         raise TypeError("whether an axis has size 1 is known only while the graph runs")
     ones = [at for at, size in enumerate(a.shape) if size == 1]

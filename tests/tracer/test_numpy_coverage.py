@@ -102,6 +102,8 @@ def test_is_captured_whole(program):
     lambda v, n: np.arange(0, n, 0.5) * v[0],
     lambda v, t: np.histogram(v, 4, (1.5, t)),
     lambda v, n: np.histogram(v, n),
+    lambda a, v, n: (np.delete(a, n), np.insert(a, n, 7), np.delete(v, v.argmax())),
+    lambda t, n: (np.mgrid[-t:t:4j, :n], np.ogrid[t:9:0.3, 0:n:1j], np.mgrid[0:t:0.3]),
     lambda special, t: np.nan_to_num(special, nan=t, posinf=-t),
     lambda single, n: (single * complex(n, 1), single[0, 0] + complex(1, n)),
     lambda single, u, n: (np.append(single, n), np.searchsorted(u, n), np.r_[u, n]),
@@ -134,13 +136,18 @@ def outcome(function, arguments):
     lambda v, n: (np.eye(n), np.linspace(0, 1, n), np.hanning(n) * v[0]),
     lambda v, n: np.arange(1.0, 3, n / 2) * v[0],
     lambda v, n: np.percentile(v, n * 30),
+    lambda v, n: np.mgrid[:n, :2] * v[0],
     lambda i, n: np.bincount(i + n - 1),
     lambda m, v, n: np.linalg.lstsq(m[:, :2] * [1, n], v)[1],
     lambda m, n: np.linalg.eigvals(m + m.T * n),
     lambda m, n: np.linalg.matrix_power(m, n) is m,
     lambda v, n: np.put(v, [0, n], 9),
     lambda u, n: np.copyto(u.astype("i1"), n * 40),
-    lambda u, n: np.r_[u, n],
+    lambda u, n: (
+        np.r_[u, n, 0 : 1 : n * 1j],
+        np.mgrid[0 : n / 2 : n * 1j],
+        np.mgrid[:2, 1 : n / 2],
+    ),
     lambda special, n: np.nan_to_num(special, False, n),
     lambda a, n: [each + 1 for each in a.flat][n],
 )
@@ -181,6 +188,25 @@ class Text(str):
 )
 def test_isscalar(value):
     assert_parity(lambda x, k: x * np.isscalar(k), lambda: (np.ones(1), value))
+
+
+def test_a_saved_program_may_call_the_library(tmp_path):
+    def program(v, i):
+        return np.unique(i), np.bincount(i), np.arange(0, abs(v[0]) * 9, 0.5), np.append(v, len(v))
+
+    sf.save_program(program, tmp_path / "program", *arguments_of(program))
+    loaded = sf.load_program(tmp_path / "program")
+    arguments = np.arange(1.0, 5), np.array([7, 7, 0, 7])
+    assert same(program(*arguments), loaded(*arguments)) is None
+
+
+def test_a_break_does_not_name_our_classes():
+    compiled = sf.to_static(
+        lambda x, t: x * np.arange(0, t, dtype="f2")[0], "array", full_graph=True
+    )
+    compiled(np.ones(1), 1.5)
+    with pytest.raises(sf.GraphBreakError, match="a float that changes"):
+        compiled(np.ones(1), 2.5)
 
 
 def test_errors_name_the_function_as_the_user_wrote_it():

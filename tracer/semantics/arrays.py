@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import re
 from numbers import Number
 from typing import Any
 
@@ -59,6 +60,13 @@ _REFUSALS = (
     RuntimeError,
     AttributeError,
 )
+_SHOWN = {
+    "FreeFloat": "changing float",
+    "Symbolic": "changing int",
+    "PlainArray": "ndarray",
+    "PlainScalar": "NumPy scalar",
+}
+_STAND_INS = re.compile("|".join(_SHOWN))
 
 
 def leaf(t: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -85,7 +93,8 @@ def _apply(t: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     except RecursionError:
         raise
     except _REFUSALS as error:
-        raise would_raise(f"this form of the operation is not traced ({error})") from error
+        reason = _STAND_INS.sub(lambda name: _SHOWN[name[0]], str(error))
+        raise would_raise(f"this form of the operation is not traced ({reason})") from error
     tensors = (is_a(array, Tensor) for array in arrays_in((args, result)))
     t.uses_tape |= getattr(function, "__module__", "") == modes.__name__ or any(tensors)
     return lift(t, result)
@@ -220,13 +229,23 @@ for _function in (*NUMPY, *LIBRARY, *PLAIN):
     _register(_function)
 
 
+def _spans(t: Tracer, key: Any) -> Any:
+    """A complex step is a number of points, and so has to be a constant."""
+    key = t.use(key)
+    if type(key) is tuple:
+        return tuple(_spans(t, each) for each in t.contents(key))
+    if type(key) is slice and type_of(t, key.step) is complex:
+        return slice(key.start, key.stop, t.pin(t.use(key.step)))
+    return key
+
+
 @handles(type(np.mgrid).__getitem__)
 def _grid(t: Tracer, grid: Any, key: Any, /) -> Any:
     kind = type_of(t, grid)
     if kind not in (type(np.mgrid), type(np.ogrid)):
         raise unsupported(f"indexing a {kind.__name__}")
     t.inputs.use_device(devices.CPU)
-    return leaf(t, _grid_of_sizes, key, kind is type(np.ogrid))
+    return leaf(t, _grid_of_sizes, _spans(t, key), kind is type(np.ogrid))
 
 
 @handles(type(np.r_).__getitem__)
@@ -236,7 +255,7 @@ def _joined(t: Tracer, joiner: Any, key: Any, /) -> Any:
     if kind not in (type(np.r_), type(np.c_)) or any(is_a(x, Tensor) for x in given):
         raise unsupported(f"this use of a {kind.__name__}")
     t.inputs.use_device(devices.CPU)
-    return leaf(t, assembly.joined, key, kind is type(np.c_))
+    return leaf(t, assembly.joined, _spans(t, key), kind is type(np.c_))
 
 
 @handles(type(np.s_).__getitem__)
