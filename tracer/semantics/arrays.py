@@ -25,7 +25,7 @@ from stillframe.runtime.tensor import Tensor
 from stillframe.tracer.interpreter import Tracer, calls, handles
 from stillframe.tracer.kinds import is_a
 from stillframe.tracer.reports import locate
-from stillframe.tracer.semantics.lookup import _STANDS_FOR, methods_of, type_of
+from stillframe.tracer.semantics.lookup import STANDS_FOR, methods_of, type_of
 from stillframe.tracer.semantics.merging import merge
 from stillframe.tracer.semantics.scalars import fold, from_size, is_scalar, plain
 from stillframe.tracer.values import (
@@ -274,7 +274,7 @@ class _FlatIterator(Remade):
         return getattr, self.array, "flat"
 
 
-_STANDS_FOR[_FlatIterator] = np.flatiter
+STANDS_FOR[_FlatIterator] = np.flatiter
 
 
 @methods_of(np.flatiter)

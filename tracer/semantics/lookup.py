@@ -31,7 +31,7 @@ from stillframe.tracer.values import (
 )
 
 _TUPLE_FIELD = type(vars(collections.namedtuple("Sample", "field"))["field"])
-_STANDS_FOR = {
+STANDS_FOR = {
     Bound: types.MethodType,
     Super: super,
     Generator: types.GeneratorType,
@@ -46,7 +46,7 @@ def type_of(t: Tracer, value: Any) -> Any:
         value = value.used
     if is_a(value, PlainArray):
         return value._python_type
-    return _STANDS_FOR.get(type(value), type(value))
+    return STANDS_FOR.get(type(value), type(value))
 
 
 def class_attribute(t: Tracer, kind: type, name: str, after: type | None = None) -> Any:
@@ -130,7 +130,7 @@ def required(t: Tracer, value: Any, name: str) -> Any:
 def refuse(t: Tracer, function: Any, *operands: Any) -> NoReturn:
     """Raise Python's own error for an operation that the operands' types do not define."""
     used = [t.use(operand) for operand in operands]
-    if not any(is_a(each, Array) or type(each) in _STANDS_FOR for each in used):
+    if not any(is_a(each, Array) or type(each) in STANDS_FOR for each in used):
         natively(function, *(each.value if type(each) is Ref else each for each in used))
     kinds = " and ".join(type_of(t, each).__name__ for each in used)
     raise would_raise(f"{function.__name__} is not defined for {kinds}")
