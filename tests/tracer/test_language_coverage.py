@@ -315,3 +315,21 @@ def test_a_local_class_that_reads_a_local_and_has_annotations():
         return Settings.offset * Settings().scale
 
     assert_parity(function, lambda: (np.ones(2),))
+
+
+class Absorbing:
+    def __radd__(self, other):
+        return "absorbed"
+
+    def __iter__(self):
+        return iter([0])
+
+
+@pytest.mark.parametrize("other", [np.float64(2), Absorbing()])
+def test_adding_to_a_list_in_place_asks_the_other_operand_first(other):
+    def grow(x, other):
+        items = [1.0, 2.0]
+        items += other
+        return x + 1, items
+
+    assert repr(sf.to_static(grow)(np.ones(1), other)) == repr(grow(np.ones(1), other))

@@ -1,6 +1,7 @@
 """Operators, and the builtins that only dispatch to a special method."""
 
 import abc
+import collections
 import operator
 import types
 from typing import Any
@@ -57,6 +58,8 @@ def _binary(t: Tracer, function: Any, name: str, a: Any, b: Any, in_place: bool 
             attempts.reverse()
     if in_place and any(instance is a for instance, _, _ in attempts):
         attempts.insert(0, (a, f"__i{name}__", b))
+        if name == "add" and left in (list, collections.deque) and defines(t, b, reflected):
+            attempts.insert(0, (b, reflected, a))  # Python tries arithmetic before concatenation
     for instance, method_name, other in attempts:
         method = special(t, instance, method_name)
         result = NotImplemented if method is MISSING else t.call(method, other)
