@@ -15,14 +15,14 @@ from stillframe.ir.sizes import Shape, Size, example, is_local
 from stillframe.kernels.axes import collapse
 from stillframe.kernels.loops import (
     Bands,
-    Branch,
     Buffer,
     Loop,
     Product,
     Program,
-    Repeat,
     Step,
-    flatten,
+    memory_of,
+    rewrite_blocks,
+    users_of,
 )
 
 # In bytes.
@@ -31,29 +31,20 @@ _BAND = 24_000  # what a band should touch, to stay in the first cache
 _TALLEST_BAND = 1_000_000  # and the second
 _MOST_PRIVATE = 2_000_000  # on a thread's stack
 
+_NEAR, _FAR = 64_000, 20_000_000  # prefetch rows below the first, out of more than the second
 _FEWEST = 4  # rows, or they could not be shared out evenly
 _MOST_DEFERRED, _LONGEST = 12, 32  # steps
 
 
 def band(program: Program) -> None:
-    users: Counter[Buffer] = Counter(region.buffer for region in program.outputs)
-    users.update(program.inputs)
-    for step in flatten(program.steps):
-        users.update(_memory_of(step))
-
-    def rewrite(steps: list[Step]) -> None:
-        for step in steps:
-            for block in step.blocks if isinstance(step, Branch | Repeat) else ():
-                rewrite(block)
-        steps[:] = _banded(steps, users)
-
-    rewrite(program.steps)
+    users = users_of(program)
+    rewrite_blocks(program.steps, lambda steps: _banded(steps, users))
 
 
 def _banded(steps: Sequence[Step], users: Counter[Buffer]) -> Iterator[Step]:
     """A step that does not fit a run waits behind it, unless a later one that joins needs it."""
     walks = {step: _Walk.of(step) for step in steps}
-    memory = {step: (_memory_of(step), {b.memory for b in step.writes()}) for step in steps}
+    memory = {step: (memory_of(step), {b.memory for b in step.writes()}) for step in steps}
 
     def conflict(a: Step, b: Step) -> bool:
         return any(not memory[x][0].isdisjoint(memory[y][1]) for x, y in ((a, b), (b, a)))
@@ -78,17 +69,17 @@ def _banded(steps: Sequence[Step], users: Counter[Buffer]) -> Iterator[Step]:
             step = pending[-1]
             if (longer := joined(run, step, deferred)) is not None:
                 run, deferred = longer, [each for each in deferred if each not in longer.steps]
-            elif run is not None and isinstance(step, Loop | Product) and not step.may_fail():
-                deferred.append(step)
-            else:
+            elif run is None or not isinstance(step, Loop | Product) or step.may_fail():
                 break
+            elif _bytes(memory[step][0]) < _BAND and not any(
+                conflict(step, each) for each in (*run.steps, *deferred)
+            ):
+                yield step  # as the scale of a batch norm, which every band will want
+            else:
+                deferred.append(step)
             pending.pop()
         yield from [pending.pop()] if run is None else run.finish(users)
         pending += reversed(deferred)
-
-
-def _memory_of(step: Step) -> set[Buffer]:
-    return {each.memory for each in (*step.reads(), *step.writes())}
 
 
 class _Walk(NamedTuple):
@@ -167,7 +158,7 @@ class _Run(NamedTuple):
             return self.steps
         most = max(1, _BAND * example(self.rows) // _bytes(self.even))
         bands = Bands(self.steps, self.rows, height=1 << (most.bit_length() - 1))
-        remaining = Counter(each for step in self.steps for each in _memory_of(step))
+        remaining = Counter(each for step in self.steps for each in memory_of(step))
         own = {each for each in self.written if users[each] == remaining[each] and not each.roams}
         free: defaultdict[int, list[int]] = defaultdict(list)
         for step in self.steps:
@@ -181,10 +172,16 @@ class _Run(NamedTuple):
                     if free[size]:
                         bands.private[buffer] = free[size].pop(), size, row
                     own.discard(buffer)
-            remaining.subtract(_memory_of(step))
+            remaining.subtract(memory_of(step))
             for buffer, (start, size, _) in bands.private.items():
-                if buffer in _memory_of(step) and not remaining[buffer]:
+                if buffer in memory_of(step) and not remaining[buffer]:
                     free[size].append(start)
+        shared = self.even - set(bands.private)
+        if _bytes(self.even) // example(self.rows) < _NEAR and _bytes(shared) > _FAR:
+            for buffer in dict.fromkeys(b.memory for step in self.steps for b in _in_order(step)):
+                row = _exact_quotient(buffer.size, self.rows)
+                if row and buffer in shared and row * bands.height * buffer.dtype.itemsize > 1024:
+                    bands.streamed[buffer] = row
         return [bands]
 
 
@@ -193,7 +190,13 @@ def _folds_rows(step: Loop | Product) -> bool:
     if not isinstance(step, Loop):
         return False
     kept, folded = collapse(step)
-    return len(kept) > 1 and any(axis.number < kept[1].number for axis in folded)
+    return len(kept) == 2 and len(folded) == 1 and folded[0].number < kept[1].number
+
+
+def _in_order(step: Loop | Product) -> list[Buffer]:
+    """A set's order would change the code from one process to the next."""
+    reads = step.loads() if isinstance(step, Loop) else step.operands
+    return [*(each.buffer for each in reads), *step.writes()]
 
 
 def _bytes(buffers: set[Buffer]) -> int:

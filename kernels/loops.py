@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -147,8 +148,9 @@ class Loop:
 
     shape: Shape
     stores: list[Store]
-    fold: Reduction | None = None  # the one store combines its values along `axes`
+    fold: Reduction | None = None  # the last `folds` stores combine their values along `axes`
     axes: tuple[int, ...] = ()
+    folds: int = 1
     partial: bool = False  # the one store fills only part of its buffer
     seeds: Sequence[Seed] = ()
     ordered: bool = False  # iterations may write the same place, so they run one by one
@@ -158,6 +160,10 @@ class Loop:
         for place, value, _ in self.stores:
             for expr in (value, *(index for index, _ in place.indirect)):
                 yield from subexpressions(expr)
+
+    @property
+    def folded(self) -> int:
+        return self.folds if self.fold else 0
 
     def loads(self) -> list[Place]:
         return [expr for expr in self.expressions() if isinstance(expr, Place)]
@@ -262,6 +268,7 @@ class Bands:
     # A buffer that only these steps use needs room for one band, in `scratch` bytes of a thread's.
     private: dict[Buffer, tuple[int, int, int]] = field(default_factory=dict)  # start, size, row
     scratch: int = 0
+    streamed: dict[Buffer, int] = field(default_factory=dict)  # far from cache; the size of a row
     seeds: Sequence[Seed] = ()
 
     def reads(self) -> set[Buffer]:
@@ -301,6 +308,26 @@ def flatten(steps: Sequence[Step]) -> Iterator[Step]:
             for block in step.blocks:
                 yield from flatten(block)
             yield step
+
+
+def rewrite_blocks(steps: list[Step], rewrite: Callable[[list[Step]], Iterable[Step]]) -> None:
+    """Replace the steps of this block, and of those inside it."""
+    for step in steps:
+        for block in step.blocks if isinstance(step, Branch | Repeat) else ():
+            rewrite_blocks(block, rewrite)
+    steps[:] = rewrite(steps)
+
+
+def memory_of(step: Step) -> set[Buffer]:
+    return {each.memory for each in (*step.reads(), *step.writes())}
+
+
+def users_of(program: Program) -> Counter[Buffer]:
+    """How many steps touch each piece of memory. The caller counts as one."""
+    users = Counter([*program.inputs, *(region.buffer for region in program.outputs)])
+    for step in flatten(program.steps):
+        users.update(memory_of(step))
+    return users
 
 
 def loop_index(shape: Shape) -> tuple[list[Affine], Affine]:

@@ -7,11 +7,14 @@ from collections.abc import Callable, Sequence
 from stillframe.ir.graph import Graph, Node, result
 from stillframe.ir.ops.control import bind, cond, loop
 from stillframe.ir.ops.indexing import scatter
+from stillframe.ir.ops.reductions import matmul
 from stillframe.ir.ops.sources import constant
-from stillframe.ir.ops.views import afresh, update
+from stillframe.ir.ops.views import afresh, permute, update
 from stillframe.ir.sizes import Size, Symbol, product, symbols_in
+from stillframe.ir.types import ArrayType
 from stillframe.kernels.arena import plan_arena
 from stillframe.kernels.banding import band
+from stillframe.kernels.folding import join_folds
 from stillframe.kernels.loops import (
     Barrier,
     Bind,
@@ -20,6 +23,7 @@ from stillframe.kernels.loops import (
     Region,
     Repeat,
     Seed,
+    copy_loop,
 )
 from stillframe.kernels.lowering import Lowering
 
@@ -37,6 +41,7 @@ def schedule(graph: Graph, renders: Callable[[Node], bool], for_caches: bool = T
         placement.write_input(value, inputs[graph.inputs.index(node)])
     program.steps = placement.finish()
     if for_caches:
+        join_folds(program)
         band(program)
     plan_arena(program)
     return program
@@ -88,6 +93,9 @@ class _Block(Lowering):
         (condition, *outputs), split = body.outputs, attrs["carried"]
         following, carried = outputs[:split], results[:split]
         operands, seeds = self.seeds(node, dict(enumerate(carried)))
+        for at in range(split, len(operands)) if self.program.for_caches else ():
+            if _is_transposed_factor(body, body.inputs[at]) and operands[at].strides[-1] == 1:
+                operands[at] = self.column_major(operands[at])
         endless = condition.op is constant and any(condition.attrs["data"])
         again = None if endless else Region.fresh(condition.type)
         wanted = following if endless else [*following, condition]
@@ -116,6 +124,23 @@ class _Block(Lowering):
                 blocks=[placement.finish()],
             )
         )
+
+    def column_major(self, matrix: Region) -> Region:
+        copy = Region.fresh(ArrayType(matrix.buffer.dtype, matrix.shape), (1, matrix.shape[0]))
+        self.steps.append(copy_loop(copy, matrix))
+        return copy
+
+
+def _is_transposed_factor(body: Graph, matrix: Node) -> bool:
+    """As in `x @ w.T`, where every pass would have to turn `w` over again."""
+    turned = [node for node in body.nodes if matrix in node.inputs]
+    users = [node for node in body.nodes if any(each in node.inputs for each in turned)]
+    return (
+        len(matrix.shape) == 2
+        and bool(users)
+        and all(node.op is permute for node in turned)
+        and all(n.op is matmul and n.inputs[1] in turned and n.shape[-2] != 1 for n in users)
+    )
 
 
 def _symbol(size: Size) -> Symbol:

@@ -181,7 +181,7 @@ class Outputs:
         new, kind, storage = map(self.constant, (object.__new__, Tensor, Storage))
         own = f"{name}_new"  # `name` may be rebound to an array that a branch passed through
         self.after += [f"{name} = {own} = {new}({kind})", f"{own}._data = {data}"]
-        self.after.append(f"{own}._storage = {storage}({data})")
+        self.after += [f"{own}._storage = storage = {new}({storage})", f"storage.data = {data}"]
         self._copy_tape_state(array, own)
 
     def _copy_tape_state(self, tensor: Tensor, name: str) -> None:
@@ -235,9 +235,9 @@ class Outputs:
         ]
         sizes = [self.size(Symbolic.of(symbol)) for symbol in backward.symbols]
         parts = ", ".join(map(tuple_of, (edges, saved, sizes)))
-        self.after.append(
-            f"step = {self.constant(CompiledStep)}({self.constant(backward)}, {parts})"
-        )
+        if len(backward.failures) < len(self._on_tape):
+            plan = self.constant(backward)
+            self.after.append(f"step = {self.constant(CompiledStep)}({plan}, {parts})")
         for position, (_, name) in enumerate(self._on_tape):
             failing = backward.failures.get(position)
             edge = f"{self.constant(Result)}(step, {position})"

@@ -2,7 +2,7 @@
 
 from stillframe.ir.sizes import Size
 from stillframe.ir.types import INDEX
-from stillframe.kernels.cpu.builder import BYTE, Module
+from stillframe.kernels.cpu.builder import BYTE, Module, Value
 from stillframe.kernels.cpu.kernel import Kernel
 from stillframe.kernels.cpu.matmul import Matmul
 from stillframe.kernels.cpu.nests import Nest
@@ -26,7 +26,8 @@ class Banded:
         first, last = code.bounds
         with code.loop(first, last, step.height) as top:
             bottom = code.smaller(top + step.height, last)
-            for count, part in zip(map(code.size, tasks), parts):
+            for turn, (count, part) in enumerate(zip(map(code.size, tasks), parts)):
+                self._look_ahead(step, bottom, turn)
                 for at, (key, value) in enumerate(part.arguments.items()):
                     if isinstance(key, Buffer) and key in step.private:
                         start, _, row = step.private[key]  # as if the other rows lay around it
@@ -37,3 +38,13 @@ class Banded:
                 code.call(
                     module.define(part).name[1:], None, arguments, top * count, bottom * count
                 )
+
+    def _look_ahead(self, step: Bands, top: Value, turn: int) -> None:
+        """Before each step, ask for a share of the next band, so that memory never stands idle."""
+        code = self.kernel
+        for buffer, row in step.streamed.items():
+            size = row * buffer.dtype.itemsize * step.height
+            first, last = (size * at // len(step.steps) // 64 * 64 for at in (turn, turn + 1))
+            start = code.address(buffer, top * row)
+            with code.loop(first, last, 64) as at:
+                code.prefetch(code.offset(start, at, BYTE))

@@ -196,7 +196,7 @@ class Entry(Workspace):
     def _fold_in_parts(self, nest: nests.Nest) -> None:
         fold, ((place, _, _),) = nest.loop.fold, nest.loop.stores
         assert fold is not None
-        start = nest.start(self)
+        start = nest.start(self, place.dtype)
         partials = self.reserve(start.dtype, nests.PARTIALS)
         self.store(self.splat(start, nests.PARTIALS), partials)
         self._launch(nest.kernel, self._grain(nest.kernel, nests.PARTIALS), partials=partials)

@@ -75,14 +75,14 @@ class Nest:
         return self.kernel.shared and not self.kept
 
     def _suits_folding_along(self) -> bool:
-        if not self.folded or not self.kept:
+        if not self.folded or not self.kept or len(self.loop.stores) > 1:
             return bool(self.folded)
         along, across = (suitability(self.loop, axes) for axes in (self.folded, self.kept))
         return along >= across and not _is_stub(self.folded[-1], self.kept[-1])
 
-    def start(self, code: Function) -> Value:
+    def start(self, code: Function, dtype: DType) -> Value:
         """A long float32 sum stays as accurate as NumPy's pairwise one by running in float64."""
-        fold, dtype = self.loop.fold, self.loop.stores[0].place.dtype
+        fold = self.loop.fold
         assert fold is not None
         terms = product(axis.extent for axis in self.folded)
         is_long = not isinstance(terms, int) or terms > _SHORT_SUM
@@ -156,24 +156,28 @@ class Nest:
                 _Body(self.kernel, index | fixed, lanes).run(self.loop.stores)
 
     def _fold_along_vectors(self, fold: Reduction) -> None:
-        code, ((place, value, _),) = self.kernel, self.loop.stores
+        code, stores, folds = self.kernel, self.loop.stores, self.loop.folds
         with self._loops(self.kept, {}) as outer:
-            start = self.start(code)
-            total = code.variable(start, self._lane_count(self.folded[-1]))
+            starts = [self.start(code, store.place.dtype) for store in stores[-folds:]]
+            totals = [code.variable(each, self._lane_count(self.folded[-1])) for each in starts]
             for index, lanes in self._vectors(self.folded, outer):
-                term = self.k.cast(_Body(code, index, lanes).value(value), start.dtype)
-                term = term if lanes.mask is None else code.where(lanes.mask, term, start)
-                total.set(combine(code, fold, total.get(), term))
-            result = combine_lanes(code, fold, total.get())
-            if self.leaves_partials:
-                task = code.args[1] / code.argument("grain", INDEX)
-                code.store(result, code.offset(code.argument("partials"), task, start.dtype))
-            else:
-                _Body(code, outer, _Lanes()).store(place, self.k.cast(result, place.dtype))
+                body = _Body(code, index, lanes)
+                body.run(stores[:-folds])
+                for store, start, total in zip(stores[-folds:], starts, totals):
+                    term = self.k.cast(body.value(store.value), start.dtype)
+                    term = term if lanes.mask is None else code.where(lanes.mask, term, start)
+                    total.set(combine(code, fold, total.get(), term))
+            for (place, _, _), total in zip(stores[-folds:], totals):
+                result = combine_lanes(code, fold, total.get())
+                if self.leaves_partials:
+                    task = code.args[1] / code.argument("grain", INDEX)
+                    code.store(result, code.offset(code.argument("partials"), task, total.dtype))
+                else:
+                    _Body(code, outer, _Lanes()).store(place, self.k.cast(result, place.dtype))
 
     def _fold_across_vectors(self, fold: Reduction) -> None:
         code, ((place, value, _),) = self.kernel, self.loop.stores
-        start, rows = self.start(code), product(a.extent for a in self.folded)
+        start, rows = self.start(code, place.dtype), product(a.extent for a in self.folded)
         if self.kept and example(rows) > _FEW_ROWS and example(self.kept[-1].extent) > _WIDE:
             self._fold_rows(fold, start)
             return

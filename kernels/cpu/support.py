@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
+import mmap
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +18,7 @@ from stillframe.kernels.cpu.threads import thread_count
 from stillframe.kernels.executable import GraphFailed
 
 ALIGNMENT = 64
+_HUGE = 4 << 20
 _METH_FASTCALL = 0x80
 _EXPORTS = "parallel new_output take_arena return_arena grow call_back interrupted finish".split()
 _NEW_FROM_DESCR = 94  # its place in NumPy's table of C functions, which is part of the stable ABI
@@ -134,6 +137,11 @@ def _take_arena(module: Module) -> Function:
     block = code.call("PyMem_RawMalloc", POINTER, size + 2 * ALIGNMENT)
     with code.when(is_null(block), rare=True):
         code.leave(code.call("PyErr_NoMemory", POINTER))
+    if sys.platform == "linux":  # as NumPy does for its large arrays
+        with code.when(size >= _HUGE):
+            skipped = -code.convert("ptrtoint", block, INDEX) & mmap.PAGESIZE - 1
+            advice = code.const(mmap.MADV_HUGEPAGE, INT)
+            code.call("madvise", INT, code.offset(block, skipped, BYTE), size - skipped, advice)
     code.store(size, block)
     code.leave(block)
     return code

@@ -182,3 +182,34 @@ def test_temporaries_of_several_sizes_share_the_arena():
     (graph,) = sf.explain(shrinking, x).graphs
     assert sum(schedule(graph, lambda node: True).slots) < 8 * (1800 + 5400 + 4050 + 100)
     assert sf.to_static(shrinking, full_graph=True)(x) == shrinking(x)
+
+
+def pulls(x, y):
+    gap = x - y[:, None]
+    weight = gap * gap + 1
+    x += 1
+    return (gap * weight).sum(1), weight.sum(1), weight.max(1), gap
+
+
+def test_sums_along_rows_join_the_loop_that_feeds_them():
+    folds = [step.folded for step in steps_of(pulls, whole_numbers(70), whole_numbers(50))]
+    assert max(folds) == 2
+    compiled = sf.to_static(pulls, full_graph=True)
+    for columns, rows in [(70, 50), (3001, 1000), (33, 2), (5, 9)]:
+        x, y = whole_numbers(columns), whole_numbers(rows)
+        written = x.copy()
+        assert same((pulls(x, y), x), (compiled(written, y), written)) is None
+
+
+def test_a_loop_turns_its_weights_over_once():
+    def recur(h, w):
+        for _ in range(40):
+            h = np.sign(h @ w.T)
+        return h
+
+    h, w = whole_numbers(6, 20), whole_numbers(20, 20)
+    (loop,) = (step for step in steps_of(recur, h, w) if getattr(step, "blocks", ()))
+    assert [step.operands[1].strides for step in loop.blocks[0] if hasattr(step, "offsets")] == [
+        (20, 1)
+    ]
+    np.testing.assert_array_equal(sf.to_static(recur, full_graph=True)(h, w), recur(h, w))
