@@ -1,6 +1,6 @@
 """Train one network in several processes, each on its share of every batch.
 
-    pip install 'stillframe[mpi]'
+    pip install mpi4py mpich
     mpiexec -n 2 python examples/train_parallel.py
 
 The forward pass, the backward pass, the averaging of gradients and the update are one graph.

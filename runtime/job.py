@@ -99,7 +99,7 @@ def current() -> Job:
         mpi = importlib.import_module("mpi4py.MPI")
     except (ImportError, RuntimeError) as error:  # the second if it finds no MPI library
         raise ImportError(
-            "stillframe.distributed needs mpi4py and an MPI: pip install 'stillframe[mpi]'"
+            "stillframe.distributed needs mpi4py and an MPI: pip install mpi4py mpich"
         ) from error
     return Job(mpi)
 

@@ -28,7 +28,7 @@ from stillframe.runtime.numbers import Bool, is_python
 from stillframe.runtime.plain import PlainArray, PlainScalar
 from stillframe.runtime.tensor import Tensor
 from stillframe.tracer.inputs import disjoint
-from stillframe.tracer.interpreter import Tracer
+from stillframe.tracer.interpreter import BRANCH, JOINED, Tracer
 from stillframe.tracer.reports import GraphBreak, GraphBreakError, Location, locate
 from stillframe.tracer.script import Script
 from stillframe.tracer.semantics.scalars import plain
@@ -119,12 +119,17 @@ class _SizeTracer(Tracer):
         try:
             return super().invoke(function, args, kwargs)
         except Untraceable:
-            asks = (function is operator.truth or function is bool) and len(args) == 1
+            asks = (
+                any(function is each for each in (operator.truth, bool, BRANCH)) and len(args) == 1
+            )
             truth = self._truth_in_example(args[0]) if asks and type(args[0]) is Bool else None
             if truth is None:
                 raise
         self.inputs.expect((args[0] == truth)._value())
-        return truth
+        if function is not BRANCH:
+            return truth
+        self.frames[-1].complete(truth)
+        return JOINED
 
     def _truth_in_example(self, condition: Bool) -> bool | None:
         graph = Graph((), (condition._value(),))

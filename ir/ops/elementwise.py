@@ -312,8 +312,18 @@ copysign = _math(np.copysign, "copysign", lambda g, out, x: g * sign(x) * sign(o
 nextafter = _declare(np.nextafter, None, lambda g: g, None)
 
 
+@functools.cache
+def _logaddexp_warns_of_nan() -> bool:
+    """It depends on NumPy's version."""
+    faults: list[str] = []
+    with np.errstate(invalid="call", call=lambda fault, _: faults.append(fault)):
+        np.logaddexp(np.nan, 0)
+    return bool(faults)
+
+
 def _logaddexp(k: Emitter, x: Element, y: Element) -> Element:
-    k.warn("invalid", (x != x) | (y != y))
+    if _logaddexp_warns_of_nan():
+        k.warn("invalid", (x != x) | (y != y))
     gap = k.where(x == y, 0, x) - k.where(x == y, 0, y)  # equal infinities are no distance apart
     return k.where(gap > 0, x, y) + k.call("log1p", k.call("exp", -k.call("fabs", gap)))
 

@@ -54,6 +54,8 @@ def dot(a: Any, b: Any, out: Any = None) -> Any:
         return copy_of(scaled) if by_blas and not shapes.is_row_major(scaled) else scaled
     if b.ndim <= 2:
         return matmul(a, b)
+    if a.ndim > 1 and not library.is_tensor(like):
+        raise ValueError("dot of stacks of matrices is left to NumPy, which may warn of it")
     inner = shapes.moveaxis(b, -2, 0)
     flat = matmul(a, shapes.reshape(inner, (inner.shape[0], product(inner.shape[1:]))))
     return shapes.reshape(flat, a.shape[:-1] + inner.shape[1:])

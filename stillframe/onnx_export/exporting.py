@@ -26,7 +26,7 @@ def export_onnx(fn: Any, path: str | os.PathLike[str], *example_args: Any) -> No
         from stillframe.onnx_export.encoding import encode
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            "export_onnx needs the onnx package: pip install 'stillframe[onnx]'", name=error.name
+            "export_onnx needs the onnx package: pip install onnx", name=error.name
         ) from error
     check_path("export_onnx", path)
     program = standalone(fn, example_args)

@@ -230,4 +230,4 @@ def test_onnx_is_needed_only_to_export(tmp_path):
     )
     command = [sys.executable, "-c", script, tmp_path / "model.onnx"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert "pip install 'stillframe[onnx]'" in done.stderr.splitlines()[-1]
+    assert "pip install onnx" in done.stderr.splitlines()[-1]

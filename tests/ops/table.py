@@ -149,7 +149,7 @@ TABLE = {
     "cumulative": case(lambda x: (sf.cumulative_sum(x, axis=1, include_initial=True), sf.cumulative_prod(x[0], include_initial=True)), (2, 3)),
     "diff": case(lambda x, y: (sf.diff(x, 2), sf.diff(x, axis=0, prepend=y, append=x[:1])), (2, 4), ()),
     "vector products": case(lambda x, y: (x @ y, y @ x.mT, y @ y, sf.outer(y, x)), (2, 2, 3), (3,)),
-    "matmul": case(lambda x, y: (x @ y, x @ y[0], x[0, 0] @ y[0], sf.dot(x, y)), (2, 1, 2, 3), (3, 3, 2)),
+    "matmul": case(lambda x, y: (x @ y, x @ y[0], x[0, 0] @ y[0], sf.dot(x, y[0]), sf.dot(x[0, 0, 0], y)), (2, 1, 2, 3), (3, 3, 2)),
     "tensordot": case(lambda x, y: (sf.tensordot(x, y), sf.tensordot(x, y, ([1, 0], [0, 1])), sf.tensordot(y, y, 0), sf.tensordot(y, y)), CUBE, (3, 2)),
     "vecdot": case(lambda x, y: (sf.vecdot(x, y), sf.linalg.vecdot(x, y, axis=-2)), CUBE, (3, 2)),
     "einsum product": einsum("ij,jk->ki", (2, 3), (3, 4)),

@@ -114,7 +114,7 @@ def test_ufunc_options_and_out(program):
     lambda a: (a.copy("F"), a.flatten("F"), a.ravel(order="F"), a.reshape(4, 3, order="F")),
     lambda a, fortran: (a.diagonal(), a.diagonal(2), a.diagonal(-1), np.diag(fortran, 1)),
     lambda a, b, v: (a.fill(2), np.fill_diagonal(b, v[:2]), np.fill_diagonal(a.T, 0, wrap=True)),
-    lambda a, m, v, cube, k: (a.dot(v), v.dot(v), cube.dot(m), np.dot(a, cube.mT), k @ k.T),
+    lambda a, m, v, cube, k: (a.dot(v), v.dot(v), cube.dot(m), np.dot(v, cube.mT), k @ k.T),
 )
 def test_methods(program):
     check(program)
@@ -346,3 +346,7 @@ def test_complex_powers_that_are_other_functions():
     values = [complex(0, np.inf), complex(-np.inf, 1), -1j, 2 + 1j]
     with np.errstate(all="ignore"):
         assert_parity(lambda z: (z**-1, z**0.5), lambda: (np.array(values),))
+
+
+def test_a_dot_that_numpy_deprecates_warns_as_numpy_does():
+    assert_parity(lambda a: np.dot(a[0] + 1, a), lambda: (np.ones((2, 3, 3)),), whole=False)
