@@ -287,7 +287,7 @@ def test_a_function_that_communicates_cannot_be_exported():
 
 def test_without_mpi4py_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "mpi4py.MPI", None)
-    with pytest.raises(ImportError, match=r"stillframe\[mpi\]"):
+    with pytest.raises(ImportError, match="pip install mpi4py"):
         job.current.__wrapped__()
 
 
