@@ -474,7 +474,7 @@ def test_state_that_does_not_fit_changes_nothing(other, message):
     assert all(map(np.array_equal, snapshot(opt), before)) and opt.param_groups[0]["lr"] == 1e-3
 
 
-def test_the_manual_runs(cache, tmp_path, monkeypatch):
+def test_the_manuals_steps_have_no_graph_break(cache, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = (Path(__file__).parents[1] / "docs/training.md").read_text(encoding="utf-8")
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})

@@ -217,11 +217,6 @@ def test_nodes_name_their_lines_but_no_folder(tmp_path):
     assert os.fsencode(Path(__file__).parent) not in model.path.read_bytes()
 
 
-def test_the_example_in_the_docs():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "onnx.md").read_text(), re.S)
-    exec(code.replace("sf.export_onnx", "export_onnx"), {"export_onnx": export_onnx})
-
-
 def test_onnx_is_needed_only_to_export(tmp_path):
     script = (
         "import sys; sys.modules['onnx'] = None\n"

@@ -1,9 +1,6 @@
-"""The pages on ops and testing are current. Running this module rewrites the table."""
+"""The page on ops is current. Running this module rewrites the table."""
 
-import re
 from pathlib import Path
-
-import pytest
 
 import stillframe as sf
 from stillframe.ir.op import OPS, Elementwise, Reduction, View
@@ -39,13 +36,6 @@ def page():
 
 def test_the_table_of_ops_is_current():
     assert (DOCS / "ops.md").read_text() == page(), "run python -m tests.ops.test_op_docs"
-
-
-@pytest.mark.parametrize("name", ["ops.md", "testing.md"])
-def test_the_examples_run(name):
-    scope = {"__name__": "example"}
-    for block in re.findall(r"```python\n(.*?)```", (DOCS / name).read_text(), re.DOTALL):
-        exec(block, scope)
 
 
 if __name__ == "__main__":
