@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,13 @@ from stillframe.runtime.promotion import as_array, copy_of
 from stillframe.runtime.saving import SavedValue
 from stillframe.runtime.tensor import Tensor
 
+_awaiting: weakref.WeakSet[Step] = weakref.WeakSet()  # tracked, with no gradient taken yet
+
+
+def is_differentiating() -> bool:
+    """Whether a function that `grad` has called is still running."""
+    return bool(_awaiting)
+
 
 def track(x: Tensor) -> Tensor:
     """`x`, with a place of its own on the tape for `gradients` to stop at."""
@@ -23,6 +31,8 @@ def track(x: Tensor) -> Tensor:
         raise TypeError(f"only floating tensors have a gradient, not {x.dtype}")
     tracked = x.detach()
     tracked._edge = tracked._start = Result(Identity([x._tape_edge()]), 0)
+    if not x._traced:
+        _awaiting.add(tracked._start.step)
     return tracked
 
 
@@ -36,6 +46,7 @@ def gradients(value: Any, inputs: Sequence[Tensor]) -> tuple[Tensor, list[Tensor
         )
         raise TypeError(f"a gradient needs a Tensor of one element, and the result {found}")
     starts, edge = [x._start for x in inputs], value._tape_edge()
+    _awaiting.difference_update(start.step for start in starts)
     since = max((start.step.serial for start in starts), default=next_serial())
     outer = [
         x for x in edges_leaving([edge], since + 1) if not (isinstance(x, Result) and x in starts)

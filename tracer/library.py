@@ -1,4 +1,4 @@
-"""Functions of ours that compile themselves: the loss and the update around a compiled model.
+"""Functions of ours that compile themselves, where eager calls would be slowest.
 
 Whether one does depends on its arguments alone, never on how often it has run, so a program rounds
 the same way each time. The user's cache and its counts see nothing of it.

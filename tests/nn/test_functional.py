@@ -145,21 +145,42 @@ def test_small_integers_do_not_wrap_around(function, dtype):
     assert_array_equal(function(numbers).numpy(), expected, strict=True)
 
 
+@pytest.fixture
+def uncompiled():
+    sf.enable_to_static(False)
+    yield
+    sf.enable_to_static(True)
+
+
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-def test_a_long_eager_sequence_has_the_gradients_of_the_compiled_loop(kind):
-    layer, results = kind(2, 3, bidirectional=True, dtype=np.float64), []
-    for run in (layer, sf.to_static(layer, "array", full_graph=True)):
+def test_a_long_sequence_compiles_its_loop_and_keeps_its_gradients(kind, uncompiled):
+    layer = kind(2, 3, bidirectional=True, dtype=np.float64)
+
+    def results(run):
         sf.seed(0)
         layer.zero_grad()
         x = sf.randn((37, 2, 2), np.float64, requires_grad=True)
         out = run(x)[0]
         out.backward(sf.randn(out.shape))
-        results.append([out.detach(), x.grad, *(each.grad for each in layer.parameters())])
-    for eager, compiled in zip(*results):
-        assert_allclose(eager, compiled, atol=1e-13)
+        return [out.detach(), x.grad, *(each.grad for each in layer.parameters())]
+
+    expected = results(layer)
+    assert not layer.weight_hh_l0.grad._is_native_gradient
+    sf.enable_to_static(True)
+    for run in (sf.to_static(layer, "array", full_graph=True), layer):
+        for found, wanted in zip(results(run), expected):
+            assert_allclose(found, wanted, atol=1e-13)
+    assert layer.weight_hh_l0.grad._is_native_gradient
 
 
-def test_the_eager_backward_pass_of_a_sequence_is_not_quadratic(monkeypatch):
+def test_a_long_sequence_has_a_second_derivative():
+    layer, x = nn.GRU(1, 2, dtype=np.float64), sf.randn((20, 1), np.float64)
+    slope = sf.grad(lambda scale: layer(x * scale)[0].sum())
+    expected = (slope(np.float64(1 + 1e-5)) - slope(np.float64(1 - 1e-5))) / 2e-5
+    assert_allclose(sf.grad(slope)(np.float64(1)).detach(), expected.detach(), rtol=1e-6)
+
+
+def test_the_eager_backward_pass_of_a_sequence_is_not_quadratic(monkeypatch, uncompiled):
     sizes, original = [], sf.Tensor.__init__
 
     def counting(self, data):

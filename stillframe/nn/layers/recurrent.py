@@ -14,9 +14,13 @@ from stillframe.nn.functional.arrays import check_shape, filled, narrow, widen
 from stillframe.nn.functional.noise import check_probability
 from stillframe.nn.layer import Layer
 from stillframe.nn.layers.weights import uniform
+from stillframe.runtime.devices import CPU
+from stillframe.runtime.differentiation import is_differentiating
+from stillframe.tracer.library import compiled_if
 
 State: TypeAlias = tuple[Any, ...]
-_EAGER_STEPS = 16  # the longest sequence that is not halved
+_Step: TypeAlias = Callable[[Any, Any, State], State]
+_SHORT = 12  # steps
 
 
 def _lstm_step(from_input: Any, from_hidden: Any, state: State) -> State:
@@ -33,7 +37,7 @@ def _gru_step(from_input: Any, from_hidden: Any, state: State) -> State:
 
 
 class _Kind(NamedTuple):
-    step: Callable[[Any, Any, State], State]
+    step: _Step
     gates: int
     parts: tuple[str, ...]  # of the state
 
@@ -108,6 +112,29 @@ def _suffix(layer: int, backwards: int) -> str:
     return f"_l{layer}_reverse" if backwards else f"_l{layer}"
 
 
+def _is_worth_compiling(gates: Any) -> bool:
+    # Inside `grad` a second derivative may follow, which compiled code does not have.
+    return len(gates) > _SHORT and gates.device == CPU and not is_differentiating()
+
+
+@compiled_if(_is_worth_compiling)
+def _scan(
+    gates: Any, state: State, weights: Any, step: _Step, backwards: bool
+) -> tuple[Any, State]:
+    if not gates._traced and len(gates) > _SHORT:
+        # Eagerly, the gradient of each step's read and write is as large as the whole array.
+        halves = np.array_split(gates, 2)
+        for at in (1, 0) if backwards else (0, 1):
+            halves[at], state = _scan(halves[at], state, weights, step, backwards)
+        return np.concatenate(halves), state
+    # Writing into one array, and not appending to a list, lets the loop stay a loop.
+    output = filled((len(gates), *state[0].shape), 0, gates)
+    for t in range(len(gates) - 1, -1, -1) if backwards else range(len(gates)):
+        state = step(gates[t], F.linear(state[0], *weights), state)
+        output[t] = state[0]
+    return output, state
+
+
 class _Stack(_Recurrent):
     def __init__(
         self,
@@ -148,26 +175,13 @@ class _Stack(_Recurrent):
                 state = tuple(part[layer * directions + backwards] for part in start)
                 suffix = _suffix(layer, backwards)
                 gates = F.linear(x, *self._weights("ih" + suffix))
-                output, state = self._scan(gates, state, self._weights("hh" + suffix), backwards)
+                weights = self._weights("hh" + suffix)
+                output, state = _scan(gates, state, weights, self._kind.step, bool(backwards))
                 outputs.append(output)
                 finals.append(state)
             x = np.concatenate(outputs, -1) if self.bidirectional else outputs[0]
         final = tuple(np.stack(parts) for parts in zip(*finals))
         return narrow(np.swapaxes(x, 0, 1) if swaps else x, input), _public(final, input)
-
-    def _scan(self, gates: Any, state: State, weights: Any, backwards: int) -> tuple[Any, State]:
-        if not gates._traced and len(gates) > _EAGER_STEPS:
-            # Eagerly, the gradient of each step's read and write is as large as the whole array.
-            halves = np.array_split(gates, 2)
-            for at in (1, 0) if backwards else (0, 1):
-                halves[at], state = self._scan(halves[at], state, weights, backwards)
-            return np.concatenate(halves), state
-        # Writing into one array, and not appending to a list, lets the loop stay a loop.
-        output, step = filled((*gates.shape[:-1], self.hidden_size), 0, gates), self._kind.step
-        for t in range(len(gates) - 1, -1, -1) if backwards else range(len(gates)):
-            state = step(gates[t], F.linear(state[0], *weights), state)
-            output[t] = state[0]
-        return output, state
 
 
 class LSTMCell(_Cell):
