@@ -158,11 +158,15 @@ class Array:
     def _strides(self) -> Shape:
         if not self._traced:
             return tuple(stride // self.itemsize for stride in self._data.strides)
+        return self._layout()[1]
+
+    def _layout(self) -> tuple[Shape, Shape, Size]:
+        """In a trace: the shape, and in elements the strides and the offset."""
         self._value()
         root = self._storage.data.shape
         layout = follow_strides(self._path, root, self._storage.strides or dense_strides(root))
         assert layout is not None
-        return layout[1]
+        return layout
 
     # Making arrays like this one
 
@@ -260,7 +264,9 @@ class Array:
                     keeper.keep()
                 storage.keepers = ()
             if type(self._data) is np.ndarray:
-                self._data[...] = value._data
+                # On one axis, NumPy may read what it has just written. The gradient would be wrong.
+                is_risky = self.ndim == 1 and np.may_share_memory(self._data, value._data)
+                self._data[...] = value._data.copy() if is_risky else value._data
             else:
                 with devices.using(self.device):
                     self._data[...] = value._data

@@ -9,6 +9,7 @@ import numpy as np
 
 from stillframe.ir.op import Op
 from stillframe.ir.ops.elementwise import ON_SCALARS, check_numeric
+from stillframe.ir.ops.sources import iota
 from stillframe.ir.ops.views import broadcast, inverse, part, permute, reshape
 from stillframe.ir.sizes import Size, Symbolic, example
 from stillframe.runtime.array import Array
@@ -16,7 +17,7 @@ from stillframe.runtime.functions import elementwise, indexing, library, shapes
 from stillframe.runtime.functions.flat import Flat, put
 from stillframe.runtime.functions.table import as_size, without_enum
 from stillframe.runtime.methods import NDArrayLike
-from stillframe.runtime.modes import Untraceable
+from stillframe.runtime.modes import Untraceable, open_recording
 from stillframe.runtime.promotion import as_array, copy_of, result_dtype
 
 
@@ -57,6 +58,12 @@ class PlainArray(NDArrayLike):
         if order is None:
             return other
         return permute(copy_of(permute(other, to=order)), to=inverse(order))
+
+    def _write(self, value: Array) -> None:
+        is_within = value._storage is self._storage and self.ndim == value.ndim == 1
+        if is_within and not self._elements_are_views:
+            _expect_no_echo(self, value)
+        super()._write(value)
 
     # Methods that differ from a Tensor's
 
@@ -99,6 +106,21 @@ class PlainArray(NDArrayLike):
         start = offset if offset >= 0 else -offset * width
         found = self.ravel()[start :: width + 1][:count]
         return broadcast(found, to=found.shape)
+
+
+def _expect_no_echo(target: Any, source: Any) -> None:
+    """In `a[::2] = a[:5]` NumPy reads elements that it has just written. That is left to it."""
+    (_, (step,), start), ((count,), (stride,), first) = target._layout(), source._layout()
+    if step == stride or count == 1 or example(step) * example(stride) <= 0:
+        return
+    if example(step) < 0:
+        return _expect_no_echo(target[::-1], source[::-1])
+    written, lead = iota.like(target, count=count), as_array(start - first, target)
+    read, miss = divmod(lead + written * step, stride)
+    is_backwards = (lead > 0) & (lead < count * stride)
+    is_later = elementwise.select(is_backwards, read < written, read > written)
+    echoes = (miss == 0) & (read >= 0) & (read < count) & is_later
+    open_recording().expect((~echoes.any())._value())
 
 
 def _diag(v: Any, k: Any = 0) -> Any:

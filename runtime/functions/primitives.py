@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from stillframe.ir.op import Op
 from stillframe.ir.ops import special
 from stillframe.ir.ops import windows as sliding
@@ -22,3 +24,15 @@ def erf(x: Any) -> Any:
 def windows(x: Any, axis: int, size: int, stride: int, dilation: int) -> Any:
     """A view, not to be written to, in which `axis` has become (offset in a window, window)."""
     return _apply(sliding.windows, x, to=(int(axis), int(size), int(stride), int(dilation)))
+
+
+def within(indices: Any, count: int, name: str) -> Any:
+    """`indices`, to be used as such. None may be negative, or `count` or more."""
+    if getattr(indices, "_traced", False):
+        # Indexing would count these from the end. This way it fails, and Python finds the cause.
+        return np.where(indices < 0, count, indices)
+    data = indices._data if isinstance(indices, Array) else indices
+    for index in (int(data.min()), int(data.max())) if data.size else ():
+        if not 0 <= index < count:
+            raise IndexError(f"{name} must be from 0 to {count - 1}, but one is {index}")
+    return indices

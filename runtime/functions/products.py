@@ -10,7 +10,7 @@ from stillframe.ir.types import same_shape
 from stillframe.runtime.array import Array
 from stillframe.runtime.functions import elementwise, library, shapes
 from stillframe.runtime.functions.table import NUMPY, as_axes, as_size, implements
-from stillframe.runtime.promotion import as_array, copy_of, leader, result_dtype
+from stillframe.runtime.promotion import as_array, leader, result_dtype
 
 
 def matmul(x: Any, y: Any, /, out: Any = None) -> Any:
@@ -50,8 +50,10 @@ def dot(a: Any, b: Any, out: Any = None) -> Any:
     a, b = as_array(a, like), as_array(b, like)
     if a.ndim == 0 or b.ndim == 0:
         scaled = elementwise.call(np.multiply, a, b)
-        by_blas = scaled.ndim == 2 and scaled.dtype.char in "fdFD"  # whose results are row-major
-        return copy_of(scaled) if by_blas and not shapes.is_row_major(scaled) else scaled
+        by_blas = scaled.ndim in (1, 2) and scaled.dtype.char in "fdFD"
+        if by_blas and not library.is_tensor(like):  # for which zero times NaN is zero
+            return library.call_giving(scaled._data.type, "dot", a, b)
+        return scaled
     if b.ndim <= 2:
         return matmul(a, b)
     if a.ndim > 1 and not library.is_tensor(like):

@@ -114,9 +114,9 @@ def test_float16_sums_in_float32():
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("index", [3, -1])
 def test_an_index_outside_the_table_is_an_index_error(index, compiled):
-    layer = nn.Embedding(3, 2)
-    with pytest.raises(IndexError):
-        (sf.to_static(layer) if compiled else layer)(sf.to_tensor([0, index]))
+    for function in (nn.Embedding(3, 2), lambda labels: F.cross_entropy(ones(2, 3), labels)):
+        with pytest.raises(IndexError, match=f"must be from 0 to 2, but one is {index}"):
+            (sf.to_static(function) if compiled else function)(sf.to_tensor([0, index]))
 
 
 def test_an_empty_batch():

@@ -125,6 +125,8 @@ def test_overlapping_writes_read_the_old_values():
     assert x.tolist() == [0, 1, 3, 5, 7]
     x[...] = x[::-1]
     assert x.tolist() == [7, 5, 3, 1, 0]
+    x[::2] = x[:3]
+    assert x.tolist() == [7, 5, 5, 1, 3]
 
 
 def test_add_at_accumulates_repeated_indices():

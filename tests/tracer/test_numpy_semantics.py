@@ -350,3 +350,25 @@ def test_complex_powers_that_are_other_functions():
 
 def test_a_dot_that_numpy_deprecates_warns_as_numpy_does():
     assert_parity(lambda a: np.dot(a[0] + 1, a), lambda: (np.ones((2, 3, 3)),), whole=False)
+
+
+@pytest.mark.parametrize("steps", [(1, 2), (2, 1), (3, 2), (-1, -2), (-3, -1), (2, -1)])
+def test_a_vector_is_assigned_from_one_that_it_crosses(steps, python_runs):
+    step, stride = steps
+
+    def assign(a, start, first):
+        a[start::step][:4] = a[first::stride][:4]
+
+    compiled, echoes = sf.to_static(assign, full_graph=True), 0
+    for start, first in itertools.product(range(9, 16), repeat=2):
+        expected, found, copied = (np.arange(25.0) for _ in range(3))
+        assign(expected, start, first)
+        compiled(found, start, first)
+        assert found.tolist() == expected.tolist()
+        copied[start::step][:4] = copied[first::stride][:4].copy()
+        echoes += copied.tolist() != expected.tolist()
+    assert len(python_runs) == echoes  # where NumPy reads what it has just written
+
+
+def test_dot_with_a_zero_scalar():
+    assert_parity(lambda a: np.dot(0.0, a), lambda: (np.array([np.nan, np.inf, -1]),), exact=True)

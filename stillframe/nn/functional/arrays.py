@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from stillframe.runtime.factories import arange
+from stillframe.runtime.functions.primitives import within
 from stillframe.runtime.tensor import Tensor
 
 
@@ -37,12 +38,14 @@ def filled(shape: tuple[int, ...], value: float, like: Any) -> Any:
     return np.full_like(like, value, order="C", shape=shape)
 
 
-def checked_indices(indices: Any, count: int, name: str) -> Any:
-    """Indexing would count a negative index from the end, so this sends it out of bounds."""
+def checked_indices(indices: Any, count: int, name: str, ignored: int | None = None) -> Any:
+    """Each from 0 to `count`, exclusive. An `ignored` one becomes 0."""
     if indices.dtype.kind not in "iu":
         raise TypeError(f"{name} must be integers, not {indices.dtype}")
     indices = indices.astype(np.int64, copy=False)
-    return np.where(indices < 0, indices - count, indices)
+    if ignored is not None:
+        indices = np.where(indices == ignored, 0, indices)
+    return within(indices, count, name)
 
 
 def check_shape(name: str, x: Any, shape: tuple[int, ...]) -> None:

@@ -50,11 +50,10 @@ def _label_loss(
     scores: Any, target: Any, weight: Any, ignore_index: int, reduction: str, smoothing: float
 ) -> Any:
     shape, axis = scores.shape, _class_axis(scores, weight)
-    labels = checked_indices(target, shape[axis], "class labels")
+    labels = checked_indices(target, shape[axis], "class labels", ignore_index)
     if target.shape != shape[:axis] + shape[axis + 1 :]:
         raise ValueError(f"labels of shape {target.shape} do not fit scores of shape {shape}")
     counted = target != ignore_index
-    labels = np.where(counted, labels, 0)
     picked = np.squeeze(np.take_along_axis(scores, np.expand_dims(labels, axis), axis), axis)
     losses, shares = np.where(counted, -picked, 0), counted.astype(scores.dtype)
     if weight is not None:
