@@ -27,6 +27,7 @@ from stillframe.runtime.modes import Untraceable, grad_mode, recording
 from stillframe.runtime.numbers import Bool, is_python
 from stillframe.runtime.plain import PlainArray, PlainScalar
 from stillframe.runtime.tensor import Tensor
+from stillframe.tracer.history import History
 from stillframe.tracer.inputs import disjoint
 from stillframe.tracer.interpreter import BRANCH, JOINED, Tracer
 from stillframe.tracer.reports import GraphBreak, GraphBreakError, Location, locate
@@ -34,7 +35,6 @@ from stillframe.tracer.script import Script
 from stillframe.tracer.semantics.scalars import plain
 from stillframe.tracer.specs import InputSpec
 from stillframe.tracer.values import Raised, Ref, Retrace, TooLarge
-from stillframe.tracer.world import History
 
 _TYPICAL = 64  # a free size that has no example
 _LARGEST = 1 << 40  # with a bound, arithmetic on free sizes cannot overflow, and stays symbolic

@@ -16,6 +16,7 @@ from stillframe.runtime.numbers import is_python
 from stillframe.tracer.code.frames import Frame, Request, handled_error
 from stillframe.tracer.code.instructions import Kind
 from stillframe.tracer.code.operations import EXHAUSTED
+from stillframe.tracer.history import History
 from stillframe.tracer.inputs import Inputs
 from stillframe.tracer.kinds import is_a
 from stillframe.tracer.script import Script
@@ -29,7 +30,7 @@ from stillframe.tracer.values import (
     TooLarge,
     would_raise,
 )
-from stillframe.tracer.world import Birth, History, World
+from stillframe.tracer.world import Birth, World
 
 MOST_INSTRUCTIONS = 1_000_000
 MOST_OPS = 100_000

@@ -15,6 +15,7 @@ from stillframe.runtime.modes import Untraceable
 from stillframe.tracer.code.operations import make_function
 from stillframe.tracer.interpreter import Tracer
 from stillframe.tracer.kinds import is_a
+from stillframe.tracer.objects import is_record, read_field
 from stillframe.tracer.outputs import Outputs
 from stillframe.tracer.script import tuple_of
 from stillframe.tracer.values import (
@@ -30,7 +31,6 @@ from stillframe.tracer.values import (
     is_named,
     is_self_contained,
 )
-from stillframe.tracer.world import is_record, read_field
 
 _SEQUENCES: tuple[Any, ...] = [], (), "", "é", b"", range(0)
 _POSITIONED: set[type] = {*(type(iter(each)) for each in _SEQUENCES), type(reversed([]))}

@@ -15,6 +15,7 @@ from stillframe.runtime import backends, devices
 from stillframe.runtime.array import Array
 from stillframe.tracer.code.frames import Position, handled_error
 from stillframe.tracer.code.resume import Finisher, caller, while_handling
+from stillframe.tracer.history import History
 from stillframe.tracer.kinds import is_a
 from stillframe.tracer.pacing import Pacing
 from stillframe.tracer.reports import (
@@ -29,7 +30,6 @@ from stillframe.tracer.reports import (
 from stillframe.tracer.script import Script
 from stillframe.tracer.specs import Declaration
 from stillframe.tracer.translator import AS_WRITTEN, Jump, Translation, Translator
-from stillframe.tracer.world import History
 
 MOST_TRANSLATIONS = 32  # at one site
 _CHEAP = 12  # lines of guards

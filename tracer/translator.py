@@ -24,15 +24,16 @@ from stillframe.tracer.code import operations
 from stillframe.tracer.code.frames import Frame, Position, Request, handled_error
 from stillframe.tracer.code.instructions import Kind
 from stillframe.tracer.code.resume import perform, while_handling
+from stillframe.tracer.history import History
 from stillframe.tracer.inputs import disjoint
 from stillframe.tracer.interpreter import Stopped, Tracer
 from stillframe.tracer.kinds import is_a
 from stillframe.tracer.outputs import Outputs
+from stillframe.tracer.outside import all_different, require_distinct
 from stillframe.tracer.rebuild import Rebuilder
 from stillframe.tracer.reports import GraphBreak, Location, locate
 from stillframe.tracer.script import Script, tuple_of
 from stillframe.tracer.values import Raised, Ref, Retrace, TooLarge, is_builtin_type
-from stillframe.tracer.world import History, all_different
 
 
 class Jump(tuple[Any, tuple[Any, ...]]):
@@ -137,7 +138,7 @@ class Translator:
         last = ending(rebuild)
         rebuild.finish()
         graph = backends.prepare(outputs.finish())
-        t.require_distinct()
+        require_distinct(t.script, t.outside)
         running = self._check_errstate() if t.inputs.op_count or graph.roots else []
         running += self._run_graph(graph, outputs) if graph.roots else []
         body = [*running, *outputs.after, *rebuild.lines, *effects, *rebuild.after_effects, *last]

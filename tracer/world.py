@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import gc
 import reprlib
-import sys
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from stillframe.ir.sizes import Size
 from stillframe.runtime.array import Array
 from stillframe.runtime.modes import Untraceable
 from stillframe.tracer.code.frames import Frame
+from stillframe.tracer.finalisers import Finalisers
+from stillframe.tracer.history import History
 from stillframe.tracer.kinds import is_a
+from stillframe.tracer.objects import has_plain_attributes, is_record, read_field, stores_plainly
+from stillframe.tracer.outside import Outside
 from stillframe.tracer.script import Script, is_plain_name, tuple_of
 from stillframe.tracer.values import (
     CONTAINERS,
@@ -37,54 +37,6 @@ from stillframe.tracer.values import (
 
 _FEW_KEYS = 256  # that are copied, so that a guard can look a free key up
 _FEW_WRITES = 8  # whose keys are compared with another by guards
-_WITHOUT_FINALISER = SCALARS | SINGLETONS | {np.ndarray, *CONTAINERS}
-
-
-class History:
-    """The numbers that earlier translations saw. One is constant until it is seen to change."""
-
-    def __init__(self) -> None:
-        self._first: dict[str, Any] = {}
-        self._changed: set[str] = set()
-        self.declared: dict[int, list[int]] = {}  # the free axes of this call's arguments, by id
-
-    def varies(self, label: str, value: Any) -> bool:
-        first = self._first.setdefault(label, value)
-        if type(first) is not type(value):
-            self._first[label] = value
-        elif not same_constant(first, value):
-            self._changed.add(label)
-        return label in self._changed
-
-
-class Splice(NamedTuple):
-    """`sequence[start : start + removed] = items`."""
-
-    start: Size
-    removed: Size
-    items: list[Any]
-
-
-@dataclass(eq=False)
-class Outside:
-    """What a trace knows of an object that existed before it."""
-
-    ref: Ref
-    fields: dict[str, Any] = field(default_factory=dict)  # overlay; MISSING where deleted
-    contents: Any = None  # a container's private copy, once the trace has needed all of it
-    pending: list[tuple[Any, Any]] = field(default_factory=list)  # writes not yet in `contents`
-    items: dict[Any, Any] = field(default_factory=dict)  # a dict's pending writes, by key
-    splices: list[Splice] = field(default_factory=list)  # a sequence's pending changes
-    growth: Size = 0  # what those add to its length
-    seen: dict[str, Ref] = field(default_factory=dict)  # what was read, by `.field` or by key
-    asked: set[Any] = field(default_factory=set)  # the keys that were looked up in a dict
-    owner: Any = None  # the instance, if this is its `__dict__`
-    may_drop: bool = False  # none of its items has a finaliser
-    distinct: bool = False  # the trace relies on this being no other object that it has seen
-
-    def has_guarded(self, part: str) -> bool:
-        """Whether the type is known of what this field or key held before the call."""
-        return part in self.seen and self.seen[part].used is not MISSING
 
 
 class Effect(NamedTuple):
@@ -112,7 +64,7 @@ class World:
         self.clock = 0  # counts all of them
         self.arms: list[Arm] = []
         self.deferrable: set[int] = set()  # new dicts that no view or iterator looks into
-        self._harmless: set[int] = set()  # outside objects whose end runs no finaliser
+        self.finalisers = Finalisers(script)
 
     def array_input(self, ref: Ref) -> Array | None:
         """The traced array for a Ref, if its value is an array of a kind that we trace."""
@@ -245,7 +197,7 @@ class World:
         return entry.fields[name]
 
     def _field_expression(self, ref: Ref, name: str, value: Any) -> str:
-        if value is not MISSING and is_plain_name(name) and _has_plain_attributes(type(ref.value)):
+        if value is not MISSING and is_plain_name(name) and has_plain_attributes(type(ref.value)):
             return f"{ref.expr}.{name}"
         return f"{self.script.constant(read_field)}({ref.expr}, {name!a})"
 
@@ -264,9 +216,9 @@ class World:
         expression = (
             None if entry.has_guarded(f".{name}") else self._field_expression(entry.ref, name, old)
         )
-        self.dropping(old, expression, _field_label(entry.ref, name))
+        self.finalisers.dropping(old, expression, _field_label(entry.ref, name))
         entry.fields[name] = value
-        if value is not MISSING and is_plain_name(name) and _has_plain_attributes(type(instance)):
+        if value is not MISSING and is_plain_name(name) and has_plain_attributes(type(instance)):
             self.log(instance, f"{{}}.{name} = {{}}", instance, value, replaces=name)
         else:
             self.log_call(change, *arguments)
@@ -282,7 +234,7 @@ class World:
         known = self.outside.get(id(real))
         if known is None or known.owner is not instance:
             expression = f"{entry.ref.expr}.__dict__"
-            if not _has_plain_attributes(type(instance)):  # a guard must not run the user's hook
+            if not has_plain_attributes(type(instance)):  # a guard must not run the user's hook
                 expression = f"{self.script.constant(read_field)}({entry.ref.expr}, '__dict__')"
             ref = self.read(real, expression, entry.ref.label, lazy=True)
             ref.trusted = True
@@ -442,36 +394,14 @@ class World:
             self.set_item(mapping, key, value)
         return self.outside[id(mapping)]
 
-    # Finalisers. Effects run after the graph, which is too late for one.
-
-    def dropping(self, value: Any, expression: str | None, label: str) -> None:
-        """A reference from outside is about to go. With no expression, its type is guarded."""
-        test = f"{self.script.constant(has_finaliser)}([{expression}])"
-        if expression is not None:
-            usual = f"type({expression}) in {self.script.constant(_WITHOUT_FINALISER)}"
-            condition = test if has_finaliser([value]) else f"{usual} or not {test}"
-            self.script.require(condition, f"{label} is the same in having a __del__ or not")
-        if id(value) not in self._harmless:
-            _refuse_finalisers([value], label)
-            self._harmless.add(id(value))
-
-    def dropping_items(self, entry: Outside) -> None:
-        """Likewise for any of a container's items."""
-        if not entry.may_drop:
-            ref, constant = entry.ref, self.script.constant
-            items = gc.get_referents(ref.value)
-            test = f"{constant(has_finaliser)}({constant(gc.get_referents)}({ref.expr}))"
-            meaning = f"the items of {ref.label} are the same in having a __del__ or not"
-            self.script.require(test if has_finaliser(items) else f"not {test}", meaning)
-            _refuse_finalisers(items, f"an item of {ref.label}")
-            entry.may_drop = True
-
     def _dropping_item(self, entry: Outside, key: Any) -> None:
         found = None if entry.may_drop else self._outside_key(key)
         if found is not None:
             real, text = found
             old = None if entry.has_guarded(text) else f"dict.get({entry.ref.expr}, {text})"
-            self.dropping(dict.get(entry.ref.value, real), old, f"{entry.ref.label}[{_show(real)}]")
+            self.finalisers.dropping(
+                dict.get(entry.ref.value, real), old, f"{entry.ref.label}[{_show(real)}]"
+            )
 
     # Whole containers
 
@@ -608,36 +538,6 @@ class World:
         self.arms[-1].writes[id(target), self.pin(key), is_item] = target, value
         return True
 
-    def require_distinct(self) -> None:
-        """What was written, or used as a key, must not be another object that we have seen."""
-        groups: dict[type, dict[str, bool]] = collections.defaultdict(dict)
-        for entry in dict.fromkeys(self.outside.values()):
-            named = entry if entry.owner is None else self.outside[id(entry.owner)]
-            if not is_named(named.ref.value) and type(named.ref.value) is not tuple:
-                group = groups[type(named.ref.value)]
-                group[named.ref.expr] = entry.distinct or group.get(named.ref.expr, False)
-        for kind, group in groups.items():
-            meaning = f"the {kind.__name__} objects in use are different ones"
-            if len(group) > 1 and any(group.values()):
-                self.script.require(all_different(list(group)), meaning)
-        self._require_unshared_attributes()
-
-    def _require_unshared_attributes(self) -> None:
-        """An instance's `__dict__` may also be another's, or be in use as a plain dict."""
-        by_name: dict[str, list[Outside]] = collections.defaultdict(list)
-        for entry in dict.fromkeys(self.outside.values()):
-            if is_a(entry.ref.value, dict):
-                for name in dict.fromkeys((*entry.asked, *entry.items, *(entry.contents or ()))):
-                    if type(name) is str:
-                        by_name[name].append(entry)
-        suspects: dict[str, None] = {}
-        for name, entries in by_name.items():
-            written = any(e.distinct and (name in e.items or e.contents) for e in entries)
-            if written and len(entries) > 1 and any(e.owner is not None for e in entries):
-                suspects.update(dict.fromkeys(entry.ref.expr for entry in entries))
-        if suspects:
-            self.script.require(all_different(list(suspects)), "no objects share their attributes")
-
 
 class Arm(NamedTuple):
     """An arm of a captured branch, or a pass of a rolled loop. Its writes wait here."""
@@ -648,62 +548,12 @@ class Arm(NamedTuple):
     writes: dict[tuple[int, Any, bool], tuple[Any, Any]]  # (id, key, is_item): (target, value)
 
 
-def all_different(expressions: list[str]) -> str:
-    if len(expressions) == 2:
-        return " is not ".join(expressions)
-    return f"len({{{', '.join(f'id({each})' for each in expressions)}}}) == {len(expressions)}"
-
-
 def _field_label(ref: Ref, name: str) -> str:
     return ref.label if name == "cell_contents" else f"{ref.label}.{name}"
 
 
-def read_field(instance: Any, name: str) -> Any:
-    try:
-        return builtin_base(type(instance)).__getattribute__(instance, name)
-    except (AttributeError, ValueError):  # an empty cell raises ValueError
-        return MISSING
-
-
-def has_finaliser(values: list[Any]) -> bool:
-    kinds = set(map(type, values)) - _WITHOUT_FINALISER
-    return any("__del__" in vars(base) for kind in kinds for base in kind.__mro__)
-
-
-def _refuse_finalisers(values: list[Any], label: str) -> None:
-    """Also those of the objects that only these hold, which no guard looks for."""
-    while values:
-        if has_finaliser(values):
-            cause = f"dropping {label} may run a __del__"
-            raise Untraceable("lifetime", cause, "drop it outside the function")
-        parts = gc.get_referents(*values)
-        counts = list(map(sys.getrefcount, parts))  # its owner, `parts` and the call make three
-        values = [part for part, count in zip(parts, counts) if count <= 3]
-
-
 def _is_constant(value: Any) -> bool:
     return is_self_contained(value) or is_named(value)
-
-
-def is_record(kind: Any) -> bool:
-    """Whether it is a frozen dataclass whose hash and equality are the generated ones."""
-    if not getattr(vars(kind).get("__dataclass_params__"), "frozen", False):
-        return False
-    codes = (getattr(method, "__code__", None) for method in (kind.__hash__, kind.__eq__))
-    return all(code is not None and code.co_filename == "<string>" for code in codes)
-
-
-def _has_plain_attributes(kind: type) -> bool:
-    base = builtin_base(kind)
-    return kind.__getattribute__ is base.__getattribute__ and kind.__setattr__ is base.__setattr__
-
-
-def stores_plainly(instance: Any, name: str, reading: bool = False) -> bool:
-    """Whether `instance.name` means the entry in its `__dict__`."""
-    shadowed = any(
-        hasattr(type(vars(base).get(name)), "__set__") for base in type(instance).__mro__
-    )
-    return not shadowed and (reading or _has_plain_attributes(type(instance)))
 
 
 def _store(mapping: Any, key: Any, value: Any) -> None:

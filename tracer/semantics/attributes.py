@@ -14,6 +14,7 @@ from stillframe.runtime.tensor import Tensor
 from stillframe.tracer.code import operations
 from stillframe.tracer.interpreter import Tracer, handles
 from stillframe.tracer.kinds import is_a
+from stillframe.tracer.objects import stores_plainly
 from stillframe.tracer.script import is_plain_name
 from stillframe.tracer.semantics.arrays import leaf, member
 from stillframe.tracer.semantics.exceptions import TRACEBACK, require_no_outer_error
@@ -42,7 +43,6 @@ from stillframe.tracer.values import (
     unsupported,
     would_raise,
 )
-from stillframe.tracer.world import stores_plainly
 
 _ITERABLES: tuple[Any, ...] = [], (), "", range(0), set(), {}, {}.values(), {}.items()
 
@@ -327,6 +327,6 @@ def _set_on_class(t: Tracer, kind: type, name: str, value: Any) -> None:
         type.__setattr__(kind, name, value)
     else:
         old = f"{entry.ref.expr}.__dict__.get({t.script.constant(name)})"
-        t.dropping(vars(kind).get(name), old, f"{entry.ref.label}.{name}")
+        t.finalisers.dropping(vars(kind).get(name), old, f"{entry.ref.label}.{name}")
         entry.items[name] = value
         t.log_call(type.__setattr__, kind, name, value)

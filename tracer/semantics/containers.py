@@ -140,7 +140,7 @@ def _run(
         t.changing(container)
         keeps = descriptor.__name__ in _KEEPING and getattr(contents, "maxlen", None) is None
         if contents is not container and not keeps:
-            t.dropping_items(t.outside[id(container)])
+            t.finalisers.dropping_items(t.outside[id(container)])
     frozen = [arg.copy() if roles == "! peer" else arg for arg in args]
     try:
         result = natively(descriptor, contents, *args, **kwargs)

@@ -13,9 +13,9 @@ import numpy as np
 from stillframe.ir.sizes import Size, Symbolic, example
 from stillframe.tracer.interpreter import DECLINED, Tracer
 from stillframe.tracer.kinds import is_a
+from stillframe.tracer.outside import Outside, Splice
 from stillframe.tracer.semantics.scalars import fold, from_size
 from stillframe.tracer.values import MISSING, Ref
-from stillframe.tracer.world import Outside, Splice
 
 _FURTHEST = 64  # splices to look back through, which keeps tracing time linear
 
@@ -100,9 +100,9 @@ class Spliced:
     def _splice(self, start: Size, count: Size, items: list[Any]) -> None:
         dropped = self._item(start) if type(count) is int and count == 1 else MISSING
         if type(dropped) is Ref:
-            self.t.dropping(dropped.value, dropped.expr, dropped.label)
+            self.t.finalisers.dropping(dropped.value, dropped.expr, dropped.label)
         elif dropped is MISSING and (is_a(count, Symbolic) or count):
-            self.t.dropping_items(self.entry)
+            self.t.finalisers.dropping_items(self.entry)
         self.entry.splices.append(Splice(start, count, items))
         self.entry.growth += len(items) - count
 
