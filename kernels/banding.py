@@ -29,7 +29,7 @@ from stillframe.kernels.loops import (
 _LARGE = 100_000  # less stays in cache anyway
 _BAND = 24_000  # what a band should touch, to stay in the first cache
 _TALLEST_BAND = 1_000_000  # and the second
-_MOST_PRIVATE = 2_000_000  # on a thread's stack
+_MOST_PRIVATE = 2_000_000  # of each thread
 
 _NEAR, _FAR = 64_000, 20_000_000  # prefetch rows below the first, out of more than the second
 _FEWEST = 4  # rows, or they could not be shared out evenly

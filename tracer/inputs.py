@@ -23,7 +23,7 @@ from stillframe.runtime.promotion import FreeFloat
 from stillframe.runtime.tensor import UNREAD, Tensor
 from stillframe.tracer.kinds import is_a
 from stillframe.tracer.script import tuple_of
-from stillframe.tracer.values import NUMBERS, Ref, same_constant, unsupported
+from stillframe.tracer.values import NUMBERS, Ref, is_own_module, same_constant, unsupported
 from stillframe.tracer.world import World
 
 
@@ -47,7 +47,9 @@ class Inputs(Recording):
 
     def array(self, ref: Ref) -> Array | None:
         real, kind = ref.value, type(ref.value)
-        is_tensor = issubclass(kind, Tensor) and kind.__module__.startswith("stillframe.")
+        is_tensor = issubclass(kind, Tensor)
+        if is_tensor and (names := _overridden(kind)):
+            raise unsupported(f"{ref.label}, a Tensor with its own {names[0]},")
         is_cupy = kind is getattr(sys.modules.get("cupy"), "ndarray", None)
         if not is_tensor and not ((kind is np.ndarray or is_cupy) and _is_traceable(real)):
             if kind is np.ndarray:
@@ -255,6 +257,19 @@ class Inputs(Recording):
 
 def _equality(expression: str, sizes: Sequence[Size], unit: int) -> str:
     return f"{expression} == {tuple_of([str(size * unit) for size in sizes])}"
+
+
+def _overridden(kind: type) -> list[str]:
+    """What a user's subclass of Tensor does differently. The runtime would call it untraced."""
+    bases = [base for base in kind.__mro__[:-1] if not is_own_module(base.__module__)]
+    return [
+        name
+        for base in bases
+        for name, value in vars(base).items()
+        if (hasattr(Tensor, name) or name.startswith("__"))
+        and (not name.startswith("__") or callable(value))
+        and name not in ("__init__", "__repr__", "__str__", "__annotate_func__")
+    ]
 
 
 def _is_traceable(array: Any) -> bool:

@@ -509,7 +509,10 @@ class World:
         if replaces is MISSING or type(replaces) is Ref:
             earlier.clear()
         elif replaces in earlier:
-            self.effects[earlier[replaces]] = Effect(template, values)
+            first = self.effects[earlier[replaces]]  # whose key a dict keeps: 1.0, say, for 1
+            self.effects[earlier[replaces]] = Effect(
+                first.template, (*first.values[:-1], values[-1])
+            )
             return
         else:
             earlier[replaces] = len(self.effects)

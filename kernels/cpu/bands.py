@@ -21,7 +21,8 @@ class Banded:
         work = sum(count * part.work for count, part in zip(tasks, parts))
         self.kernel = code = Kernel(module, step.count, work)
         code.multiple = step.height
-        scratch = code.reserve(BYTE, step.scratch)
+        scratch = code.private(BYTE, step.scratch)
+        of_parts = code.private(BYTE, max(part.scratch for part in parts))
         arguments = code.reserve(INDEX, max(len(part.arguments) for part in parts))
         first, last = code.bounds
         with code.loop(first, last, step.height) as top:
@@ -35,9 +36,8 @@ class Banded:
                     else:
                         given = code.argument(key, value.dtype)
                     code.store(given, code.offset(arguments, at, INDEX))
-                code.call(
-                    module.define(part).name[1:], None, arguments, top * count, bottom * count
-                )
+                name = module.define(part).name[1:]
+                code.call(name, None, arguments, top * count, bottom * count, of_parts)
 
     def _look_ahead(self, step: Bands, top: Value, turn: int) -> None:
         """Before each step, ask for a share of the next band, so that memory never stands idle."""

@@ -17,6 +17,7 @@ from stillframe.kernels.cpu import pairs
 from stillframe.kernels.cpu.pairs import PART_OF, Pair, PairVariable
 from stillframe.kernels.cpu.target import Target
 
+ALIGNMENT = 64
 POINTER: DType = np.dtype(object)
 BYTE: DType = np.dtype(np.uint8)
 INT: DType = np.dtype(np.int32)
@@ -312,6 +313,10 @@ class Function:
         variable.set(initial)
         return variable
 
+    def aligned_within(self, block: Value) -> Value:
+        address = self.convert("ptrtoint", block, INDEX)
+        return self.offset(block, aligned(address) - address, BYTE)
+
     def offset(self, pointer: Value, index: Operand, dtype: DType) -> Value:
         index = self.operand(index)
         element = f"[{dtype.itemsize} x i8]"
@@ -421,3 +426,7 @@ class Function:
             counter.set(index + step)
             with self.when(counter.get() >= stop):
                 self.jump(done)
+
+
+def aligned(size: Any) -> Any:
+    return (size + ALIGNMENT - 1) & -ALIGNMENT

@@ -8,13 +8,13 @@ from stillframe.ir.sizes import Symbol, product
 from stillframe.ir.types import BOOL
 from stillframe.kernels.cpu import nests
 from stillframe.kernels.cpu.bands import Banded
-from stillframe.kernels.cpu.builder import INT, POINTER, Module, Value
+from stillframe.kernels.cpu.builder import INT, POINTER, Module, Value, aligned
 from stillframe.kernels.cpu.callbacks import LibraryCall, report_faults
 from stillframe.kernels.cpu.compress import Search
 from stillframe.kernels.cpu.kernel import CHUNK_WORK, Emitter, Kernel
 from stillframe.kernels.cpu.matmul import Matmul
 from stillframe.kernels.cpu.support import faults, is_null
-from stillframe.kernels.cpu.workspace import Workspace, aligned
+from stillframe.kernels.cpu.workspace import Workspace
 from stillframe.kernels.loops import (
     Bands,
     Bind,
@@ -57,8 +57,9 @@ class Entry(Workspace):
         for region in program.outputs:
             if region not in late:
                 self.pointers[region.buffer] = self._new_output(region, end)
-        if program.slots:
-            arena = self.call("take_arena", POINTER, self.arena_size())
+        scratch = max((each.kernel.scratch for each in self.kernels.values() if each), default=0)
+        if program.slots or scratch:
+            arena = self.call("take_arena", POINTER, self.arena_size(scratch))
             self._leave_if(is_null(arena), end)
             self.use_arena(arena)
         self.store(self.const(False, BOOL), self.failed)
@@ -67,7 +68,7 @@ class Entry(Workspace):
         self._run_without_gil_if_long()
         if late:
             self._copy_out(late)
-        if program.slots:
+        if program.slots or scratch:
             self.call("return_arena", None, arena)
         self.free_heap()
         self.begin(end)
@@ -188,9 +189,9 @@ class Entry(Workspace):
         arguments = self.words([argument(key) for key in kernel.arguments])
         function, count = self.module.define(kernel), self.operand(self.size(kernel.count))
         if grain is None:
-            self.call(function.name[1:], None, arguments, self.operand(0), count)
+            self.call(function.name[1:], None, arguments, self.operand(0), count, self.arena)
         else:
-            self.call("parallel", None, function, arguments, count, grain)
+            self.call("parallel", None, function, arguments, count, grain, self.arena)
         self.patience.set(self.patience.get() - self.size(kernel.total))
 
     def _fold_in_parts(self, nest: nests.Nest) -> None:

@@ -10,9 +10,20 @@ from stillframe.ir.scalar import Fault
 from stillframe.ir.sizes import Size, Symbol, evaluate, example, is_local
 from stillframe.ir.types import BOOL, INDEX, DType
 from stillframe.kernels.cpu import mathlib
-from stillframe.kernels.cpu.builder import FLOATS, INT, POINTER, Function, Module, Operand, Value
+from stillframe.kernels.cpu.builder import (
+    BYTE,
+    FLOATS,
+    INT,
+    POINTER,
+    Function,
+    Module,
+    Operand,
+    Value,
+    aligned,
+)
 from stillframe.kernels.cpu.pairs import PART_OF, Pair
 from stillframe.kernels.cpu.target import FAULT_BITS
+from stillframe.kernels.cpu.threads import SCRATCH_BYTES
 from stillframe.kernels.loops import Buffer
 
 # Work is counted in operations on one element. A core does about this much in ten microseconds,
@@ -25,15 +36,16 @@ Argument: TypeAlias = Buffer | Symbol | str
 
 
 class Kernel(Function):
-    """`void kernel(arguments, begin, end)`, doing `begin:end` of `count` tasks of `work` each."""
+    """`kernel(arguments, begin, end, scratch)` does `begin:end` of `count` tasks of `work` each."""
 
     def __init__(self, module: Module, count: Size, work: Size, in_parts: bool = False) -> None:
         """With `in_parts`, it takes a range of its tasks however little work it has."""
-        super().__init__(module, None, POINTER, INDEX, INDEX)
+        super().__init__(module, None, POINTER, INDEX, INDEX, POINTER)
         self.count, self.work = count, work
         self.arguments: dict[Argument, Value] = {}
         self.multiple = 1  # of tasks, that a chunk should be
         self.most_chunks = 256
+        self.scratch = 0  # bytes
         self.total = total = count * work
         # A size that a caller passes may be of any magnitude next time.
         unknown = not isinstance(total, int) and not is_local(total)
@@ -49,6 +61,14 @@ class Kernel(Function):
                 slot = self.offset(self.args[0], len(self.arguments), INDEX)
                 self.arguments[key] = self.load(slot, dtype)
         return self.arguments[key]
+
+    def private(self, dtype: DType, count: int) -> Value:
+        """Memory of the running thread's own. Its stack may be too small for this."""
+        start = self.scratch
+        self.scratch = aligned(start + count * dtype.itemsize)
+        assert self.scratch <= SCRATCH_BYTES
+        with self.at_entry():
+            return self.offset(self.args[3], start, BYTE)
 
     def size(self, size: Size) -> Any:
         return evaluate(size, lambda symbol: self.argument(symbol, INDEX))

@@ -53,7 +53,7 @@ class Matmul:
         self.packs = self.b.strides[-1] != 1 or not (
             is_compact or example(m) <= self._tile_rows(vectors)
         )
-        self.panel = code.reserve(self.dtype, _DEPTH * vectors * self.lanes)
+        self.panel = code.private(self.dtype, self.packs * _DEPTH * vectors * self.lanes)
         with code.loop(*code.bounds) as task:
             panel, task = task % panels, task / panels
             block, task = task % blocks, task / blocks
@@ -79,7 +79,7 @@ class Matmul:
         height = _ceil_div(self.m, blocks * self.rows) * self.rows
         top = self.top = block * height
         if self.offsets:
-            self.sums = code.reserve(self.dtype, (height + self.lanes) * self.columns)
+            self.sums = code.private(self.dtype, (height + self.lanes) * self.columns)
         bottom = code.smaller(top + height, self.m)
         step = self.n if isinstance(self.n, int) else panels * self.columns
         with code.loop(left * self.lanes, self.n, step) as column:

@@ -192,7 +192,7 @@ class Nest:
         """Long rows are read in memory order, into a strip of totals that stays in cache."""
         code, ((place, value, _),), axis = self.kernel, self.loop.stores, self.kept[-1]
         count = self._lane_count(axis)
-        totals = code.reserve(start.dtype, _STRIP + count)
+        totals = code.private(start.dtype, _STRIP + count)
         first, last = self._bounds(axis)
         if axis is self.outer:  # narrow strips would defeat the prefetcher
             code.multiple, code.most_chunks = count, thread_count()

@@ -8,9 +8,18 @@ Chunks do not depend on the number of threads, so neither do results.
 import sys
 
 from stillframe.ir.types import BOOL, INDEX
-from stillframe.kernels.cpu.builder import INT, POINTER, Function, Module, Operand, Value, Variable
+from stillframe.kernels.cpu.builder import (
+    ALIGNMENT,
+    INT,
+    POINTER,
+    Function,
+    Module,
+    Operand,
+    Value,
+    Variable,
+)
 from stillframe.kernels.cpu.target import FAULT_BITS
-from stillframe.kernels.cpu.threads import MOST_THREADS
+from stillframe.kernels.cpu.threads import MOST_THREADS, SCRATCH_BYTES
 
 # A waiting thread polls for some 50 microseconds, and then offers its core to others between polls.
 # A worker sleeps after a few milliseconds of that: once woken, it may at first share a core.
@@ -45,14 +54,9 @@ class _PoolCode(Function):
         with self.when(polls.get() > _SPINS):
             self.call(_YIELD, INT)
 
-    def run_chunk(
-        self, kernel: Value, arguments: Value, start: Value, grain: Value, count: Value
-    ) -> None:
-        self.call(kernel.name, None, arguments, start, self.smaller(start + grain, count))
-
 
 def define(module: Module, workers: int) -> None:
-    """Adds `parallel(kernel, arguments, count, grain)`, which needs the symbol `pool`."""
+    """Adds `parallel(kernel, arguments, count, grain, scratch)`, which needs the symbol `pool`."""
     module.declarations["pool"] = "@pool = external global i64"
     _define_drain(module)
     _define_worker(module)
@@ -60,9 +64,9 @@ def define(module: Module, workers: int) -> None:
 
 
 def _define_drain(module: Module) -> None:
-    """`drain(is_worker)` runs chunks until none is left."""
-    code = _PoolCode(module, None, BOOL)
-    (is_worker,) = code.args
+    """`drain(is_worker, scratch)` runs chunks until none is left."""
+    code = _PoolCode(module, None, BOOL, POINTER)
+    is_worker, scratch = code.args
     all_faults = code.const(sum(FAULT_BITS.values()), INT)
     with code.repeat():
         queue = code.peek(code.field("queue"))
@@ -74,9 +78,9 @@ def _define_drain(module: Module) -> None:
             # The job cannot end, so its fields cannot change, while a chunk is claimed.
             kernel, arguments = (code.load(code.field(n), POINTER) for n in ("kernel", "arguments"))
             grain, count = (code.load(code.field(name), INDEX) for name in ("grain", "count"))
-            code.run_chunk(
-                kernel, arguments, code.where(is_worker, end - 1, front) * grain, grain, count
-            )
+            start = code.where(is_worker, end - 1, front) * grain
+            stop = code.smaller(start + grain, count)
+            code.call(kernel.name, None, arguments, start, stop, scratch)
             faults = code.call("fetestexcept", INT, all_faults)
             with code.when(is_worker & (faults != 0), rare=True):
                 code.atomic("or", code.field("faults"), code.convert("zext", faults, INDEX))
@@ -90,11 +94,15 @@ def _define_worker(module: Module) -> None:
     (sleeping,) = code.args
     lock = code.load(code.offset(sleeping, 1, INDEX), POINTER)
     code.call("feclearexcept", INT, code.const(sum(FAULT_BITS.values()), INT))
+    block = code.call("PyMem_RawMalloc", POINTER, code.operand(SCRATCH_BYTES + ALIGNMENT))
+    with code.when(block == code.const(None, POINTER), rare=True):
+        code.leave()
+    scratch = code.aligned_within(block)
     idle = code.variable(code.operand(0))
     with code.repeat():
         queue = code.peek(code.field("queue"))
         with code.when(queue >> _HALF < queue & (1 << _HALF) - 1):
-            code.call("drain", None, code.const(True, BOOL))
+            code.call("drain", None, code.const(True, BOOL), scratch)
             idle.set(0)
         code.wait(idle)
         with code.when(idle.get() > _SPINS + _YIELDS):
@@ -106,8 +114,8 @@ def _define_worker(module: Module) -> None:
 
 
 def _define_parallel(module: Module, workers: int) -> None:
-    code = _PoolCode(module, None, POINTER, POINTER, INDEX, INDEX)
-    kernel, arguments, count, grain = code.args
+    code = _PoolCode(module, None, POINTER, POINTER, INDEX, INDEX, POINTER)
+    kernel, arguments, count, grain, scratch = code.args
     chunks = (count + grain - 1) / grain
     with (
         code.when((2 * count > 3 * grain) & (workers > 0)),
@@ -124,7 +132,7 @@ def _define_parallel(module: Module, workers: int) -> None:
             with code.when(code.atomic("xchg", sleeping, 0) == 1):
                 lock = code.load(code.offset(sleeping, 1, INDEX), POINTER)
                 code.call("PyThread_release_lock", None, lock)
-        code.call("drain", None, code.const(False, BOOL))
+        code.call("drain", None, code.const(False, BOOL), scratch)
         polls = code.variable(code.operand(0))
         with code.repeat() as finished:
             with code.when(code.peek(code.field("done")) == chunks):
@@ -136,7 +144,7 @@ def _define_parallel(module: Module, workers: int) -> None:
         code.atomic("xchg", code.field("busy"), 0)
         code.leave()
     with code.loop(0, count, grain) as start:
-        code.run_chunk(kernel, arguments, start, grain, count)
+        code.call(kernel.name, None, arguments, start, code.smaller(start + grain, count), scratch)
     module.define(code, "parallel")
 
 

@@ -12,12 +12,11 @@ import numpy as np
 
 from stillframe.ir.types import BOOL, INDEX
 from stillframe.kernels.cpu import pool
-from stillframe.kernels.cpu.builder import BYTE, INT, POINTER, Function, Module, Value
+from stillframe.kernels.cpu.builder import ALIGNMENT, BYTE, INT, POINTER, Function, Module, Value
 from stillframe.kernels.cpu.target import FAULT_BITS, host, link
 from stillframe.kernels.cpu.threads import thread_count
 from stillframe.kernels.executable import GraphFailed
 
-ALIGNMENT = 64
 _HUGE = 4 << 20
 _METH_FASTCALL = 0x80
 _EXPORTS = "parallel new_output take_arena return_arena grow call_back interrupted finish".split()

@@ -3,6 +3,7 @@
 import os
 
 MOST_THREADS = 256
+SCRATCH_BYTES = 3 << 20  # of each: room for the rows of a band, and for a product on them
 
 
 def thread_count() -> int:

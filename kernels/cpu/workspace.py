@@ -15,8 +15,9 @@ from stillframe.kernels.cpu.builder import (
     Operand,
     Value,
     Variable,
+    aligned,
 )
-from stillframe.kernels.cpu.support import ALIGNMENT, data_of
+from stillframe.kernels.cpu.support import data_of
 from stillframe.kernels.loops import Buffer, Program, Region
 
 _MOST_BYTES = 2.0**60
@@ -33,7 +34,8 @@ class Workspace(Function):
         self.roaming: dict[Buffer, Variable] = {}
         self.heap: dict[Buffer, Value] = {}  # the address of a pointer and a capacity
         self.symbols: dict[Symbol, Variable] = {}
-        self._scratch: dict[int, Value] = {}
+        self._words: dict[int, Value] = {}
+        self.arena = self.const(None, POINTER)
         self.failed = self.reserve(BYTE, 1)
         self.stop = self.label()  # where a call that fails goes on
         parameters: list[Buffer | Symbol] = [*program.inputs, *program.symbols]
@@ -54,11 +56,11 @@ class Workspace(Function):
     def words(self, values: Sequence[Operand]) -> Value:
         """The address of an array of pointers and sizes, which lasts until the next is made."""
         size = 1 << len(values).bit_length()
-        if size not in self._scratch:
-            self._scratch[size] = self.reserve(INDEX, size)
+        if size not in self._words:
+            self._words[size] = self.reserve(INDEX, size)
         for at, value in enumerate(values):
-            self.store(self.operand(value), self.offset(self._scratch[size], at, INDEX))
-        return self._scratch[size]
+            self.store(self.operand(value), self.offset(self._words[size], at, INDEX))
+        return self._words[size]
 
     def fail(self) -> None:
         self.store(self.const(True, BOOL), self.failed)
@@ -92,15 +94,15 @@ class Workspace(Function):
 
     # Memory
 
-    def arena_size(self) -> Value:
-        self.slot_starts: list[Any] = [0]
+    def arena_size(self, scratch: int) -> Value:
+        """The arena starts with the calling thread's scratch."""
+        self.slot_starts: list[Any] = [scratch]
         for size in self.program.slots:
             self.slot_starts.append(self.slot_starts[-1] + aligned(self.size(size)))
         return self.operand(self.slot_starts[-1])
 
     def use_arena(self, block: Value) -> None:
-        address = self.convert("ptrtoint", block, INDEX)
-        self.arena = self.offset(block, aligned(address + 8) - address, BYTE)
+        self.arena = self.aligned_within(self.offset(block, 1, INDEX))
         for buffer in self.program.slot_of:
             if buffer.roams:
                 self.roaming[buffer] = self.variable(self._slot(buffer))
@@ -156,7 +158,3 @@ class Workspace(Function):
     def exchange(self, pairs: Sequence[tuple[Buffer, Buffer]]) -> None:
         for target, pointer in [(target, self.pointer(source)) for target, source in pairs]:
             self.roaming[target].set(pointer)
-
-
-def aligned(size: Any) -> Any:
-    return (size + ALIGNMENT - 1) & -ALIGNMENT

@@ -152,3 +152,25 @@ def test_complex_arithmetic_has_numpys_last_bits():
 
     parts = np.random.default_rng(0).standard_normal(600)
     assert_parity(fractal, lambda: (parts.view(complex),), exact=True)
+
+
+SMALL_STACKS = """
+import threading, numpy as np, stillframe as sf
+
+def attend(q, k):
+    scores = np.exp(q @ k.mT)
+    return (scores / scores.sum(-1, keepdims=True)) @ k
+
+q, k = np.random.default_rng(0).random((2, 8, 496, 16), np.float32)
+compiled, results = sf.to_static(attend, full_graph=True), []
+threading.stack_size(256 << 10)  # which the workers get too
+compiled(q, k)
+thread = threading.Thread(target=lambda: results.append(compiled(q, k)))
+thread.start()
+thread.join()
+print(np.allclose(results[0], attend(q, k), 1e-4))
+"""
+
+
+def test_threads_with_small_stacks():
+    assert subprocess.check_output([sys.executable, "-c", SMALL_STACKS], text=True) == "True\n"

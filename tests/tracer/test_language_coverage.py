@@ -333,3 +333,13 @@ def test_adding_to_a_list_in_place_asks_the_other_operand_first(other):
         return x + 1, items
 
     assert repr(sf.to_static(grow)(np.ones(1), other)) == repr(grow(np.ones(1), other))
+
+
+def test_a_dict_keeps_the_first_of_equal_keys():
+    @sf.to_static(full_graph=True)
+    def fill(table):
+        table[1.0] = "a"
+        table[1] = "b"
+
+    fill(table := {})
+    assert repr(table) == "{1.0: 'b'}"

@@ -252,3 +252,49 @@ def test_the_float16_gradient_of_indexing_sums_in_float32(compile):
     weight = sf.ones(2, sf.float16, requires_grad=True)
     compile(lambda at: weight[at].astype(sf.float32).sum().backward())(sf.zeros(5000, sf.int64))
     assert weight.grad.tolist() == [5000, 0]
+
+
+class Tagged(sf.nn.Parameter):
+    share = 1.0
+
+    def shared(self):
+        return self * self.share
+
+
+class Counting(Tagged):
+    sums = 0
+
+    def sum(self):
+        self.sums += 1
+        return super().sum()
+
+
+@pytest.mark.parametrize("kind", [Tagged, Counting])
+def test_a_subclass_of_parameter_trains(kind, monkeypatch):
+    def train(compile):
+        weight = kind(sf.ones(3))
+        opt = sf.optim.SGD([weight], 0.125)
+
+        @compile
+        def step(x):
+            opt.zero_grad()
+            ((x * weight.shared()).sum() + weight.sum()).backward()
+            opt.step()
+
+        for share in (1.0, 1.0, 3.0, 2.0):
+            monkeypatch.setattr(Tagged, "share", share)
+            step(sf.ones(3))
+        return weight.tolist(), weight.grad.tolist(), getattr(weight, "sums", None)
+
+    with sf.translation_cache() as cache:
+        assert train(sf.to_static) == train(lambda step: step)
+    assert bool(cache.graph_breaks) == (kind is Counting)
+
+
+@pytest.mark.parametrize("kind", [Tagged, Counting])
+def test_a_subclass_of_parameter_is_made_in_a_compiled_function(kind):
+    made, total = sf.to_static(lambda x: (weight := kind(x * 2), weight.sum()))(sf.ones(3))
+    assert type(made) is kind and made.tolist() == [2, 2, 2]
+    total.backward()
+    assert made.grad.tolist() == [1, 1, 1]
+    assert getattr(made, "sums", 1) == 1

@@ -55,7 +55,8 @@ def class_attribute(t: Tracer, kind: type, name: str, after: type | None = None)
     for position in range(0 if after is None else order.index(after) + 1, len(order)):
         base = order[position]
         found = vars(base).get(name, MISSING)
-        if not (is_builtin_type(base) or issubclass(base, Array) or id(base) in t.born):
+        is_our_array = issubclass(base, Array) and is_own_module(base.__module__)
+        if not (is_builtin_type(base) or is_our_array or id(base) in t.born):
             found = _guarded(t, kind, position, name, found)
         if found is not MISSING:
             return found
