@@ -3,7 +3,7 @@
 import functools
 import sys
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -34,19 +34,25 @@ def bound_attrs(node: Node, sizes: dict[Symbol, int]) -> dict[str, Any]:
     }
 
 
-def run_array_form(
-    node: Node, xp: Any, operands: Sequence[Any], results: Sequence[Any], sizes: dict[Symbol, int]
-) -> None:
-    """For a node that a back end has no code for."""
-    try:
-        if getattr(node.op, "ufunc", None) is not None:
-            getattr(xp, node.op.name)(*operands, out=results[0])
-            return
-        values = node.op.array(xp, *operands, **bound_attrs(node, sizes))
-        for result, value in zip(results, [values] if node.has_one_result else values):
-            xp.copyto(result, value, casting="no")
-    except Exception as error:
-        raise GraphFailed from error
+def array_form(node: Node, xp: Any, sizes: dict[Symbol, int]) -> Callable[..., None]:
+    """`run(*operands, *results)`, for a node that a back end has no code for."""
+    is_ufunc, count = getattr(node.op, "ufunc", None) is not None, len(node.inputs)
+    compute = functools.partial(node.op.array, xp, **bound_attrs(node, sizes))
+    has_one_result = node.has_one_result
+
+    def run(*arrays: Any) -> None:
+        try:
+            if is_ufunc:
+                getattr(xp, node.op.name)(*arrays[:count], out=arrays[count])
+            elif has_one_result:
+                xp.copyto(arrays[count], compute(*arrays[:count]), "no")
+            else:
+                for result, value in zip(arrays[count:], compute(*arrays[:count])):
+                    xp.copyto(result, value, "no")
+        except Exception as error:
+            raise GraphFailed from error
+
+    return run
 
 
 def warn_of(faults: Collection[str], repeatable: bool) -> None:

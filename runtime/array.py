@@ -26,7 +26,7 @@ from stillframe.ir.ops.views import (
     reshape,
     update,
 )
-from stillframe.ir.sizes import Shape, Size, product
+from stillframe.ir.sizes import Shape, Size, is_local, product
 from stillframe.ir.types import DType, dense_strides, restride
 from stillframe.runtime import devices
 from stillframe.runtime.modes import Untraceable, open_recording, recording
@@ -65,6 +65,9 @@ class TracedStorage(Storage):
 
     def may_be(self, other: Array, condition: Array, step: int) -> None:
         self.same_as = [*self.same_as, (condition, other)]
+        self.may_share(other, step)
+
+    def may_share(self, other: Array, step: int | None) -> None:
         for twin in {other._storage, *other._storage.twins}:
             self.twins |= {twin}
             twin.twins |= {self}
@@ -74,7 +77,7 @@ class TracedStorage(Storage):
         return self.is_input or self.serial < serial
 
     def unresolved(self) -> Untraceable:
-        cause = "this array is written, and whether another one shares it depends on the branch"
+        cause = "this array is written, and whether another one shares it depends on the data"
         return Untraceable("branch-alias", cause, "copy() it in the arm that keeps it", self.branch)
 
 
@@ -216,6 +219,8 @@ class Array:
         out = self._new(data)
         if isinstance(op, View) and (op is not reshape or operands[0]._shows_as(attrs["to"])):
             out._share(operands[0], (Hop(op, attrs["to"]),))
+        elif op is reshape and type(data) is Node and is_local((values[0].shape, attrs["to"])):
+            out._storage.may_share(operands[0], trace.step)  # at some sizes it is a view
         return out
 
     def _shortcut(self, op: Op, args: Sequence[Any], out: Any) -> Any:

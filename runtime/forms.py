@@ -10,7 +10,7 @@ import numpy as np
 from stillframe.ir.graph import Node
 from stillframe.ir.ops.sources import constant, literal
 from stillframe.ir.ops.views import broadcast
-from stillframe.ir.sizes import Shape, is_local
+from stillframe.ir.sizes import Shape, Symbolic, is_local
 from stillframe.ir.types import BOOL, ArrayType, DType, same_shape
 from stillframe.runtime import numbers
 from stillframe.runtime.array import Array
@@ -127,6 +127,8 @@ def _converted(value: Any, dtype: Any) -> Node:
 
 
 def _exactly(number: Any, own: DType, dtype: DType) -> Node:
+    if type(number) is Symbolic and not is_local(number) and not -(2**63) <= number < 2**63:
+        raise mismatch("a Python int does not fit in 64 bits")
     if own in (dtype, BOOL):
         return _converted(number, dtype)
     if own.kind == "f" and dtype == np.complex128:

@@ -39,9 +39,15 @@ class Recording:
         self.forks: list[Any] = []  # the captured branches and loops now open, outermost first
         self.loops: list[Any] = []  # the loops among them
         self.has_taped_loop = False
+        self.has_free_steps = True  # whether a slice's step may be a symbol
         self.known: ChainMap[Any, Any] = ChainMap()  # what need not be computed again
         self.first_branch: int | None = None  # the trace step of the first of all of them
         self.restored: set[Any] = set()  # the storages that backward passes have read
+
+    @property
+    def step(self) -> int | None:
+        """Where the trace is, as the `at` of a later `Untraceable`."""
+        return None
 
     def use_device(self, device: str) -> None:
         if self.device not in (None, device):

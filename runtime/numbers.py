@@ -57,6 +57,15 @@ class Number(PlainScalar):
     def conjugate(self) -> Any:
         return _same(np.conjugate, self) if self.python is complex else +self
 
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
+    def __round__(self, ndigits: Any = None) -> Any:
+        raise TypeError("Python rounds to digits exactly, which a graph does not")
+
     def __invert__(self) -> Any:
         return _combine(operator.sub, -1, self)
 

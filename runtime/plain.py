@@ -129,8 +129,8 @@ def _diag(v: Any, k: Any = 0) -> Any:
 
 
 library.LIBRARY[np.diag] = _diag
-library.LIBRARY[np.real] = lambda val: as_array(val).real
-library.LIBRARY[np.imag] = lambda val: as_array(val).imag
+library.LIBRARY[np.real] = lambda val: (val if isinstance(val, PlainArray) else as_array(val)).real
+library.LIBRARY[np.imag] = lambda val: (val if isinstance(val, PlainArray) else as_array(val)).imag
 
 
 def _scalar_operator(ufunc: np.ufunc, name: str) -> Callable[..., Any]:

@@ -92,6 +92,7 @@ def _export(
     must_roll: set[Any] = set()
     while True:
         t = _SizeTracer(Script(1), History(), None, "", must_roll)
+        t.inputs.has_free_steps = False  # which no file format has
         exporter = _Exporter(t, named, least_free)
         try:
             return contextvars.copy_context().run(exporter.run, function, args, specs)

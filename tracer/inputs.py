@@ -45,6 +45,10 @@ class Inputs(Recording):
         self.plain_guards: dict[str, list[str]] = {}  # that `backends.matcher` can do, by array
         self._extents: dict[int, Symbolic] = {}  # by example: equal sizes are taken to stay equal
 
+    @property
+    def step(self) -> int:
+        return self.world.step
+
     def array(self, ref: Ref) -> Array | None:
         real, kind = ref.value, type(ref.value)
         is_tensor = issubclass(kind, Tensor)

@@ -19,6 +19,7 @@ from stillframe.tracer.code.operations import EXHAUSTED
 from stillframe.tracer.history import History
 from stillframe.tracer.inputs import Inputs
 from stillframe.tracer.kinds import is_a
+from stillframe.tracer.pacing import Pacing
 from stillframe.tracer.script import Script
 from stillframe.tracer.values import (
     SCALARS,
@@ -108,6 +109,8 @@ class Tracer(World):
         super().__init__(script, history)
         self.must_roll = must_roll  # the sites of loops, as earlier attempts have found
         self.rolled_count = 0
+        self.passes = 0  # of all loops
+        self.pacing: Pacing | None = None  # None if there may be no break
         self.anonymous: set[int] = set()  # the iterators that only a `for` statement holds
         self.stop = stop
         self.home = home  # the top-level package of the compiled function
@@ -123,6 +126,11 @@ class Tracer(World):
         """Let go of the caller's objects now, rather than when the collector finds our cycles."""
         vars(self.inputs).clear()
         vars(self).clear()
+
+    @property
+    def is_break_cheap(self) -> bool:
+        """It would not split a gradient's graph, or take a loop or a branch around it along."""
+        return self.pacing is not None and not self.uses_tape and not self.arms
 
     def computes_with(self, array: Array) -> bool:
         """Whether a Python number that is made from this array stays in the graph."""

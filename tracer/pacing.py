@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -26,6 +27,9 @@ class Pacing:
         self._segments: dict[Hashable, list[_Segment]] = {}
         self._loops: dict[Hashable, set[tuple[int, int]]] = {}
         self._slow: set[tuple[int, int]] = set()
+        # Of loops that cannot be rolled: why some break on every pass, and the lengths seen.
+        self.stepwise: dict[Hashable, tuple[str, str]] = {}
+        self.lengths: defaultdict[Hashable, set[int]] = defaultdict(set)
 
     def is_slow(self, positions: Sequence[Position]) -> bool:
         return not self._slow.isdisjoint(_loops_around(positions))

@@ -184,8 +184,9 @@ class Site:
 
     def _translate(self, values: tuple[Any, ...], script: Script) -> Translation:
         owner = self.owner
+        pacing = None if owner.options.full_graph else owner.pacing
         translator = Translator(
-            self, values, script, owner.options.backend, owner.home, owner.report
+            self, values, script, owner.options.backend, owner.home, owner.report, pacing
         )
         if owner.options.declared and not self.positions:
             self.history.declared = owner.options.declared.free_axes(*values[1:])

@@ -30,6 +30,7 @@ from stillframe.tracer.interpreter import Stopped, Tracer
 from stillframe.tracer.kinds import is_a
 from stillframe.tracer.outputs import Outputs
 from stillframe.tracer.outside import all_different, require_distinct
+from stillframe.tracer.pacing import Pacing
 from stillframe.tracer.rebuild import Rebuilder
 from stillframe.tracer.reports import GraphBreak, Location, locate
 from stillframe.tracer.script import Script, tuple_of
@@ -75,6 +76,7 @@ class Translator:
     backend: str
     home: str
     on_break: Callable[[GraphBreak], None]
+    pacing: Pacing | None
     has_arrays: bool = False
 
     def translate(self, stop: int | None = None) -> Translation:
@@ -83,6 +85,7 @@ class Translator:
         while True:
             self.script.shortcut = None
             self.t = t = Tracer(self.script, self.start.history, stop, self.home, must_roll)
+            t.pacing = self.pacing
             try:
                 return contextvars.copy_context().run(self._attempt, t, cause)
             except Retrace:

@@ -1,6 +1,8 @@
 """Calls to pure NumPy functions that have no native form."""
 
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from stillframe.ir.op import Op
@@ -23,25 +25,35 @@ class Arguments:
         self.args, self.kwargs = args, kwargs
 
     def call(self, xp: Any, function: str, arrays: Sequence[Any]) -> Any:
-        def fill(value: Any) -> Any:
-            if isinstance(value, Operand):
-                return arrays[value.position]
-            return type(value)(map(fill, value)) if type(value) in (tuple, list) else value
-
-        target = xp
-        for name in function.split("."):
-            target = getattr(target, name)
-        return target(*map(fill, self.args), **{k: fill(v) for k, v in self.kwargs.items()})
+        target = _finder(function)(xp)
+        if not self.kwargs:
+            return target(*_filled(self.args, arrays))
+        kwargs = dict(zip(self.kwargs, _filled(self.kwargs.values(), arrays)))
+        return target(*_filled(self.args, arrays), **kwargs)
 
     def __repr__(self) -> str:
         named = (f"{name}={value!r}" for name, value in self.kwargs.items())
         return f"({', '.join((*map(repr, self.args), *named))})"
 
 
+_finder = functools.cache(operator.attrgetter)
+
+
+def _filled(values: Iterable[Any], arrays: Sequence[Any]) -> list[Any]:
+    filled = []
+    for value in values:
+        kind = type(value)
+        if kind is tuple or kind is list:
+            value = kind(_filled(value, arrays))
+        filled.append(arrays[value.position] if kind is Operand else value)
+    return filled
+
+
 def _call(xp: Any, *arrays: Any, function: str, arguments: Arguments, type: Any) -> Any:
     value = arguments.call(xp, function, arrays)
-    pairs = [(value, type)] if isinstance(type, ArrayType) else zip(value, type, strict=True)
-    if any((each.dtype, each.shape) != expected for each, expected in pairs):
+    is_one = isinstance(type, ArrayType)
+    found = (value.dtype, value.shape) if is_one else tuple((x.dtype, x.shape) for x in value)
+    if found != type:
         raise ValueError(f"{function} did not give {type}")
     return value
 

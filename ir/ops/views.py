@@ -16,7 +16,7 @@ class Span(NamedTuple):
 
     start: Size
     length: Size
-    step: int
+    step: Size
 
     def as_slice(self) -> slice:
         if not self.length:

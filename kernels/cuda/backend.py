@@ -16,7 +16,7 @@ from stillframe.ir.sizes import Symbol, Symbolic, substitute
 from stillframe.kernels.cuda.device import Device
 from stillframe.kernels.cuda.nests import BLOCK
 from stillframe.kernels.cuda.plan import Plan
-from stillframe.kernels.executable import GraphFailed, run_array_form
+from stillframe.kernels.executable import GraphFailed, array_form
 from stillframe.kernels.loops import (
     Bind,
     Branch,
@@ -195,7 +195,7 @@ class _Run:
                 results[0][: len(found)] = found
                 results[1].fill(len(found))
             else:
-                run_array_form(step.node, xp, operands, results, self.sizes)
+                array_form(step.node, xp, self.sizes)(*operands, *results)
 
     def _repeat(self, step: Repeat) -> None:
         done = 0

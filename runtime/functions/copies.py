@@ -97,7 +97,7 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: 
         pad_width = [given.get(axis, 0) for axis in range(a.ndim)]
         pad_width = [each if isinstance(each, tuple) else (each, each) for each in pad_width]
     widths = np.broadcast_to(np.array(_widths(pad_width), object), (a.ndim, 2)).tolist()
-    if mode != "constant" and any(n == 0 and any(w) for n, w in zip(a.shape, widths)):
+    if mode != "constant" and any(any(w) and not at_least(n, 1) for n, w in zip(a.shape, widths)):
         raise ValueError(f"can't extend an empty axis using the mode {mode!r}")
     out = creation.full(a, [n + sum(w) for n, w in zip(a.shape, widths)], 0, a.dtype)
     if not is_tensor(a) and shapes.is_row_major(a.T) and not shapes.is_row_major(a):

@@ -147,14 +147,14 @@ def array(
 
 @implements(np.ascontiguousarray)
 def ascontiguousarray(a: Any, dtype: Any = None) -> Any:
-    a = NUMPY[np.atleast_1d](asarray(a, dtype))
-    return a if shapes.is_row_major(a) else copy_of(a)
+    return shapes.contiguous(NUMPY[np.atleast_1d](asarray(a, dtype)))
 
 
 @implements(np.asfortranarray)
 def asfortranarray(a: Any, dtype: Any = None) -> Any:
     a = NUMPY[np.atleast_1d](asarray(a, dtype))
-    return a if shapes.is_row_major(a.T) else copy_of(a.T).T
+    turned = a.T
+    return a if (dense := shapes.contiguous(turned)) is turned else dense.T
 
 
 @implements(np.fill_diagonal)

@@ -13,6 +13,8 @@ from stillframe.ir.ops.views import Span
 from stillframe.ir.ops.windows import windows
 from stillframe.ir.sizes import (
     Size,
+    always,
+    at_least,
     equal,
     example,
     is_local,
@@ -22,8 +24,9 @@ from stillframe.ir.sizes import (
     smaller,
     wrapped,
 )
-from stillframe.ir.types import broadcast_shapes, is_dense
+from stillframe.ir.types import broadcast_shapes, dense_strides, is_dense
 from stillframe.runtime.functions.table import (
+    LARGEST_SIZE,
     NUMPY,
     PLAIN,
     as_axes,
@@ -33,6 +36,7 @@ from stillframe.runtime.functions.table import (
     as_sizes,
     implements,
 )
+from stillframe.runtime.modes import open_recording
 from stillframe.runtime.promotion import as_array, copy_of, leader, result_dtype
 
 NUMPY[np.shape] = lambda a: as_array(a).shape
@@ -58,12 +62,26 @@ def reshape(a: Any, /, shape: Any) -> Any:
 
 @implements(np.ravel)
 def ravel(a: Any) -> Any:
-    a = as_array(a)
-    return reshape(a, -1) if is_row_major(a) else flatten(a)
+    return reshape(contiguous(as_array(a)), -1)
 
 
 def is_row_major(a: Any) -> bool:
+    """Whether it is sure to be, whatever its free sizes are."""
     return a.size == 0 or is_dense(a.shape, a._strides())
+
+
+def contiguous(a: Any) -> Any:
+    """`a` itself if it is row-major, or else a copy that is."""
+    if is_row_major(a):
+        return a
+    axes = zip(a.shape, a._strides(), dense_strides(a.shape))
+    gaps = [(size, stride - dense) for size, stride, dense in axes if size != 1 and stride != dense]
+    if not is_local(tuple(gaps)):
+        return copy_of(a) if any(gap for _, gap in gaps) else a
+    copy = copy_of(a)
+    if not any(always(n - 2) and (always(gap - 1) or always(-gap - 1)) for n, gap in gaps):
+        copy._storage.may_share(a, open_recording().step)
+    return copy
 
 
 def flatten(a: Any) -> Any:
@@ -158,21 +176,25 @@ def span(entry: slice, size: Size) -> Span:
     if type(size) is int and _PLAIN.issuperset(map(type, (entry.start, entry.stop, entry.step))):
         picked = range(size)[entry]
         return Span(picked.start, len(picked), picked.step) if picked else Span(0, 0, 1)
-    step = 1 if entry.step is None else int(as_size(entry.step))
-    if step == 0:
+    step = 1 if entry.step is None else as_size(entry.step)
+    if not isinstance(step, int) and not open_recording().has_free_steps:
+        step = int(step)
+    if not step:
         raise ValueError("slice step cannot be zero")
-    low, high = (0, size) if step > 0 else (-1, size - 1)
+    sign = 1 if step > 0 else -1
+    stride, (low, high) = settle(step * sign), (0, size) if sign > 0 else (-1, size - 1)
 
     def bound(value: Any, default: Size) -> Size:
         if value is None:
             return default
         return larger(smaller(wrapped(as_size(value), size), high), low)
 
-    start = bound(entry.start, low if step > 0 else high)
-    stop = bound(entry.stop, high if step > 0 else low)
-    distance = stop - start if step > 0 else start - stop
-    length = settle((larger(distance, 0) + abs(step) - 1) // abs(step))
-    return Span(start, length, step) if length != 0 else Span(0, 0, 1)
+    start = bound(entry.start, low if sign > 0 else high)
+    stop = bound(entry.stop, high if sign > 0 else low)
+    if not isinstance(stride, int) and not at_least(LARGEST_SIZE, stride):
+        raise OverflowError("the step of a slice is too large")
+    length = settle((larger((stop - start) * sign, 0) + stride - 1) // stride)
+    return Span(start, length, stride * sign) if length != 0 else Span(0, 0, 1)
 
 
 def sliced(a: Any, slices: dict[int, slice]) -> Any:

@@ -38,8 +38,10 @@ class Request(NamedTuple):
 class Progress(NamedTuple):
     """How far the tracer is with one run of a loop."""
 
+    iterator: Any  # None for a `while`
     first_op: int
     first_step: int
+    first_pass: int  # among those of all loops
     passes: int = 0
     refusal: Any = None  # why the rest of it cannot be rolled
 

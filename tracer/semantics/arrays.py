@@ -51,6 +51,7 @@ _NUMERIC: tuple[Any, ...] = (
     np.dot,
 )
 _NUMERIC += (np.real, np.imag, np.allclose, np.array_equal)
+_MOST_ITEMS = 256  # each of which would be a guarded input
 _REFUSALS = (
     TypeError,
     ValueError,
@@ -122,11 +123,12 @@ def _on_both(t: Tracer, either: Either, function: Any, args: Any, kwargs: Any) -
         return apply(either.strong)
     with fork.arm():
         strong = apply(either.strong)
-    return (
-        apply(either.strong)
-        if Form.of(weak) == Form.of(strong)
-        else merge(t, fork, since, weak, strong)
-    )
+    is_alike = _forms(weak) == _forms(strong)
+    return apply(either.strong) if is_alike else merge(t, fork, since, weak, strong)
+
+
+def _forms(value: Any) -> Any:
+    return list(map(_forms, value)) if is_a(value, tuple | list) else Form.of(value)
 
 
 def lift(t: Tracer, value: Any) -> Any:
@@ -200,12 +202,20 @@ def call_numpy(
 def _listed(t: Tracer, value: Any) -> Any:
     """A deque as a list. One that is still growing would need a translation for each length."""
     window = t.use(value)
+    is_given = type(window) is list and t.entry(window) is not None
+    if is_given and t.is_break_cheap and _item_count(window) > _MOST_ITEMS:
+        raise unsupported(f"passing NumPy a list of more than {_MOST_ITEMS} items from outside")
     if type(window) is not collections.deque:
         return value
     entry = t.entry(window)
     if entry is not None and t.history.varies(f"len({entry.ref.label})", len(window)):
         raise unsupported("passing NumPy a deque whose length changes")
     return t.collect(window)
+
+
+def _item_count(items: Any, depth: int = 3) -> int:
+    is_nested = depth and type(items) in (list, tuple) and items
+    return len(items) * _item_count(items[0], depth - 1) if is_nested else 1
 
 
 @implements(np.allclose, table=PLAIN)
@@ -354,5 +364,11 @@ _register_limit("max")
 
 @handles(np.result_type)
 def _result_type(t: Tracer, *values: Any) -> Any:
-    used = map(t.use, values)
-    return fold(t, np.result_type, *(v.dtype if is_a(v, PlainArray) else v for v in used))
+    def sample(value: Any) -> Any:
+        if is_a(value, Either):
+            raise unsupported("the dtype of a number that may be Python's or NumPy's")
+        if is_a(value, numbers.Number):
+            return value.python()
+        return value.dtype if is_a(value, PlainArray) else value
+
+    return fold(t, np.result_type, *(sample(t.use(value)) for value in values))

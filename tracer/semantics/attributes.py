@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from stillframe.runtime.array import Array
+from stillframe.runtime.forms import Either
 from stillframe.runtime.modes import Untraceable
 from stillframe.runtime.plain import DeviceArray
 from stillframe.runtime.tensor import Tensor
@@ -62,6 +63,9 @@ _ORDINARY = (
 def attribute(t: Tracer, instance: Any, name: str) -> Any:
     """The attribute, or MISSING."""
     instance = t.use(instance)
+    while type(instance) is Either:  # a Python number has other attributes than NumPy's
+        t.inputs.expect((~instance.is_weak)._value())
+        instance = instance.strong
     if type(instance) is Super:
         return _inherited(t, instance, name)
     if type(instance) in (Bound, types.MethodType):

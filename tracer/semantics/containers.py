@@ -134,10 +134,11 @@ def _run(
     if entry is not None and extends and len(args) == 1 and not (kwargs or t.arms):
         Spliced(t, entry).call(type(container).extend, *args)
         return None if descriptor.__name__ == "extend" else container
+    if roles.startswith("!"):
+        t.changing(container)  # first, since the guards of a read would outlast a refusal
     contents = t.contents(container)
     t.deferrable.discard(id(contents))
     if roles.startswith("!"):
-        t.changing(container)
         keeps = descriptor.__name__ in _KEEPING and getattr(contents, "maxlen", None) is None
         if contents is not container and not keeps:
             t.finalisers.dropping_items(t.outside[id(container)])

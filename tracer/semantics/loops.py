@@ -6,7 +6,7 @@ import inspect
 import logging
 from typing import Any
 
-from stillframe.ir.sizes import at_least, example, is_local
+from stillframe.ir.sizes import at_least, is_local
 from stillframe.runtime.modes import Untraceable
 from stillframe.tracer.code.flow import Cycle
 from stillframe.tracer.code.frames import Frame, Progress
@@ -15,7 +15,6 @@ from stillframe.tracer.interpreter import (
     DECLINED,
     JOINED,
     LOOP,
-    MOST_INSTRUCTIONS,
     MOST_LAPS,
     Tracer,
     handles,
@@ -24,12 +23,11 @@ from stillframe.tracer.kinds import is_a
 from stillframe.tracer.reports import locate
 from stillframe.tracer.semantics.ranges import Counted
 from stillframe.tracer.semantics.rolling import Rolled, Roller
+from stillframe.tracer.semantics.unrolling import LONG, limit_unrolling
 from stillframe.tracer.values import Raised, would_raise
 
 SHORT = 16  # passes that are unrolled, unless they come to more than
 FEW_OPS = 150
-LONG = 64  # passes beyond which Python's own numbers are worth computing in the graph
-MOST_UNROLLED_OPS = 20_000  # of a long loop
 _CHEAP_OPS = 1000  # that compile in a moment
 _PEELS = {"branch-mismatch": 2, "error": 1}  # by failure: passes to trace before it is final
 
@@ -40,24 +38,30 @@ _log = logging.getLogger("stillframe")
 def _at_header(t: Tracer) -> Any:
     """Gives the frame's result, JOINED if the frame has moved on, or DECLINED."""
     frame = t.frames[-1]
-    if frame.program.code.co_flags & inspect.CO_GENERATOR:
-        return DECLINED
     cycle = frame.program.flow.loops[frame.pc]
-    if not cycle.is_for:
-        return _while(t, frame, cycle)
-    iterator = next(slot for slot in reversed(frame.stack) if slot is not NULL)
-    return _for(t, frame, cycle, iterator) if type(iterator) is Counted else DECLINED
+    iterator = next(x for x in reversed(frame.stack) if x is not NULL) if cycle.is_for else None
+    progress = _count_pass(t, frame, iterator)
+    can_roll = not frame.program.code.co_flags & inspect.CO_GENERATOR
+    if can_roll and (iterator is None or type(iterator) is Counted):
+        outcome = (_for if cycle.is_for else _while)(t, frame, cycle, progress)
+        if outcome is not DECLINED or not frame.progress[cycle.header].refusal:
+            return outcome
+    limit_unrolling(t, frame, frame.progress[cycle.header])
+    return DECLINED
 
 
-def _count_pass(t: Tracer, frame: Frame, is_first: bool) -> Progress:
-    progress = None if is_first else frame.progress.get(frame.pc)
-    progress = progress or Progress(t.inputs.op_count, t.step)
+def _count_pass(t: Tracer, frame: Frame, iterator: Any) -> Progress:
+    """Gives the progress before this pass."""
+    progress = frame.progress.get(frame.pc)
+    if progress is None or progress.iterator is not iterator:
+        progress = Progress(iterator, t.inputs.op_count, t.step, t.passes)
     frame.progress[frame.pc] = progress._replace(passes=progress.passes + 1)
+    t.passes += 1
     return progress
 
 
-def _while(t: Tracer, frame: Frame, cycle: Cycle) -> Any:
-    progress, site = _count_pass(t, frame, is_first=False), frame.site(cycle.header)
+def _while(t: Tracer, frame: Frame, cycle: Cycle, progress: Progress) -> Any:
+    site = frame.site(cycle.header)
     if site not in t.must_roll:
         if progress.passes > LONG and t.inputs.op_count > progress.first_op:
             t.start_again_rolling(site)
@@ -69,9 +73,9 @@ def _while(t: Tracer, frame: Frame, cycle: Cycle) -> Any:
     return rolled.leave()
 
 
-def _for(t: Tracer, frame: Frame, cycle: Cycle, iterator: Counted) -> Any:
-    first_op, first_step, done, refusal = _count_pass(t, frame, is_first=iterator.position == 0)
-    remaining, spent = iterator.count - iterator.position, t.inputs.op_count - first_op
+def _for(t: Tracer, frame: Frame, cycle: Cycle, progress: Progress) -> Any:
+    iterator, refusal = progress.iterator, progress.refusal
+    remaining, spent = iterator.count - iterator.position, t.inputs.op_count - progress.first_op
     site, is_fixed = frame.site(cycle.header), is_a(remaining, int)
     is_nest = any(other in cycle.body - {cycle.header} for other in frame.program.flow.loops)
     if is_fixed and remaining and spent > FEW_OPS and is_nest and not refusal:
@@ -89,11 +93,6 @@ def _for(t: Tracer, frame: Frame, cycle: Cycle, iterator: Counted) -> Any:
         frame.begin()
         frame.complete(iterator.take())
         return JOINED
-    total = done + example(remaining)
-    share = max(spent / MOST_UNROLLED_OPS, (t.step - first_step) / MOST_INSTRUCTIONS)
-    if refusal and total > LONG and share * total > max(done, 1):
-        cause = f"this loop is too long to unroll, and cannot be rolled, as {refusal.cause}"
-        raise Untraceable("long-loop", cause, refusal.remedy, first_step)
     return DECLINED
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stillframe.ir.sizes import Size, Symbolic, is_local, larger, product, smaller
+from stillframe.ir.sizes import Size, Symbolic, is_local, product, smaller
 from stillframe.runtime.array import Array
 from stillframe.runtime.functions.table import as_size
 from stillframe.runtime.plain import PlainScalar
@@ -19,7 +19,7 @@ from stillframe.tracer.semantics.arrays import leaf, lift
 from stillframe.tracer.semantics.iteration import Steps
 from stillframe.tracer.values import MISSING, FreeRange, Ref, Remade, unknown_length
 
-_GUARDED = 4  # passes, each of which only guards that there is one more
+GUARDED = 4  # passes, each of which only guards that there is one more
 
 
 class Counted(Steps, Remade):
@@ -42,7 +42,7 @@ class Counted(Steps, Remade):
     def __next__(self) -> Any:
         if is_local((self.count, self.position)):
             raise unknown_length()
-        if self.position >= _GUARDED:
+        if self.position >= GUARDED:
             self.count, self.position = int(self.count), int(self.position)
         if self.position >= self.count:
             raise StopIteration
@@ -168,7 +168,9 @@ def _combinations(parts: list[Counted]) -> Any:
     """The last part varies fastest."""
     if any(is_local(part.count) for part in parts):
         return DECLINED
-    counts = [larger(part.count, 0) for part in parts]
+    counts = [part.count for part in parts]
+    if any(count <= 0 for count in counts):
+        return Counted(0, lambda at: ())
 
     def item(at: Size) -> tuple[Any, ...]:
         strides = [product(counts[axis + 1 :]) for axis in range(len(parts))]
