@@ -336,3 +336,17 @@ def test_the_gradient_of_a_recurrence_takes_linear_memory():
     tracemalloc.stop()
     assert peak < 30 * x.nbytes
     np.testing.assert_allclose(x.grad.numpy()[[0, -2, -1]], [2, 1.5, 1])
+
+
+def test_a_total_has_the_attributes_of_its_class():
+    @sf.capture_control_flow
+    def total(x):
+        found = 0.0
+        for each in x:
+            if each > 0:
+                found = found + each
+        return hasattr(found, "shape"), type(divmod(found, 2)[1])
+
+    compiled = sf.to_static(total)
+    for x in (np.ones(20, np.float32), -np.ones(20, np.float32)):
+        assert compiled(x) == total(x)

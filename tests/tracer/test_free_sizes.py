@@ -1,5 +1,7 @@
 """Sizes that change from call to call, declared or found out, and sizes that the data decides."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -104,3 +106,49 @@ def test_sizes_that_the_data_decides(program, level, python_runs):
     a = np.random.default_rng(0).random((6, 5))
     assert_parity(program, lambda: (a.copy(), a > level))
     assert not python_runs
+
+
+def double_if_contiguous(a, width):
+    np.ascontiguousarray(a[:, :width])[...] *= 2
+    np.asfortranarray(a.T[:width])[...] += 1
+    a[:, :width].ravel()[0] += 5
+
+
+def add_every(a, step):
+    a[1::step] += a[:, ::-step].sum()
+
+
+def fill_the_interior(a, margin):
+    for i, j in itertools.product(range(len(a) - margin), range(len(a) - margin)):
+        a[i, j] = i - j
+
+
+@pytest.mark.parametrize("function", [double_if_contiguous, add_every, fill_the_interior])
+def test_a_free_number_that_reaches_a_special_value(function):
+    compiled = sf.to_static(function, full_graph=True)
+    with sf.translation_cache() as cache:
+        for number in (2, 3, 4, 5, 6, 7, 8, 9, 1):
+            expected, found = (np.arange(81.0).reshape(9, 9) for _ in range(2))
+            function(expected, number)
+            compiled(found, number)
+            assert found.tolist() == expected.tolist()
+    assert cache.translate_count < 7
+
+
+def test_padding_a_selection_that_is_empty():
+    pad = sf.to_static(lambda x: np.pad(x[x > 0], 1, "edge"), full_graph=True)
+    assert pad(np.array([-1, 2, 3])).tolist() == [2, 2, 3, 3]
+    with pytest.raises(ValueError, match="empty axis"):
+        pad(np.array([-1, -2, -3]))
+
+
+def test_a_carried_int_that_outgrows_64_bits():
+    def generate(state, out):
+        for i in range(len(out)):
+            state = (6364136223846793005 * state + 1442695040888963407) % 2**64
+            out[i] = state >> 11
+        return state
+
+    compiled = sf.to_static(generate)
+    for state, count in ((850, 60), (473, 60), (837, 81)):
+        assert compiled(state, np.zeros(count)) == generate(state, np.zeros(count))

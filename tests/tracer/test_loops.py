@@ -57,6 +57,50 @@ def int_that_becomes_a_float(a, v, k):
 
 
 @rolled
+def divmod_of_the_index(a, v, k):
+    narrow = v.astype(np.float32)
+    for i in range(N):
+        q, r = divmod(i - 7, 3)
+        scaled = narrow * r * divmod(2.5, i + 1)[1] * np.real(0.5 * q)
+        v[i] = scaled.max()
+    return scaled, q, r
+
+
+@unrolled
+def rounding_to_digits(a, v, k):
+    for i in range(N):
+        v[i] = round(i * 0.005, 2)
+
+
+@rolled
+def steps_that_move(a, v, k):
+    for i in range(1, N):
+        v[i * i :: i] += 1
+        a[i, ::-i] = v[::i] * 2
+        a[0, i] = a[i::i, 3 : 70 : i + 1].sum()
+
+
+@rolled
+def membership_and_quantifiers(a, v, k):
+    for i in range(N):
+        v[i] = (k[i] in (1, 2, 30.0)) + 2 * (i not in [3, 5]) + 4 * any(a[i, :i] > 0.97)
+        a[i, 0] = all(a[i, :i] > 0.1)
+
+
+@unrolled
+def write_to_what_is_a_view_in_one_pass(a, v, k):
+    for i in range(N):
+        a[i:, i:].reshape(-1)[0] += 1
+        np.ascontiguousarray(a[:, : i + 1])[0, 0] += 1
+
+
+@rolled
+def read_of_what_is_a_view_in_one_pass(a, v, k):
+    for i in range(N):
+        a[i, 0] = a[i:, i:].ravel().argmax() + a[i:, i:].reshape(-1)[-1]
+
+
+@rolled
 def float32_total(a, v, k):
     small, total = v.astype(np.float32), 0.1
     for x in small:
@@ -581,3 +625,65 @@ def test_a_loop_with_real_work_between_its_breaks_stays_compiled():
     with sf.translation_cache() as cache:
         sf.to_static(settle)(np.ones(50_000))
     assert cache.hit_count > 50
+
+
+def appends_in_a_for(x, count):
+    history = []
+    for _ in range(count):
+        x = np.sin(x) * 0.5 + np.cos(x)
+        history.append(x.sum())
+    return np.array(history)
+
+
+def appends_in_a_while(x, count):
+    history = []
+    while count:
+        x, count = np.sin(x) * 0.5 + np.cos(x), count - 1
+        history.append(x.sum())
+    return np.array(history)
+
+
+def nested_comprehensions(x, count):
+    rows = range(count // 20)
+    return np.array([[np.exp(x * i - j).sum() for i in rows] for j in rows])
+
+
+def pairs(x, count):
+    for i, j in itertools.combinations(range(count // 15), 2):
+        x = np.sin(x * i) + j
+    return x
+
+
+def sums_of_generators(x, count):
+    return [sum(x[j] * j for j in range(i)) for i in range(count // 20)]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [appends_in_a_for, appends_in_a_while, nested_comprehensions, pairs, sums_of_generators],
+)
+def test_a_long_loop_that_cannot_be_rolled_is_not_compiled_whole(function):
+    compiled, x = sf.to_static(function, "array"), np.linspace(0, 1, 60)
+    with sf.translation_cache() as cache:
+        for count in (1000, 1100, 1200):
+            np.testing.assert_allclose(compiled(x, count), function(x, count))
+    assert "long-loop" in [each.kind for each in cache.graph_breaks]
+    assert sum(map(count_ops, cache.graphs)) < 2000
+
+
+def test_a_loop_that_appends_is_whole_if_it_must_be():
+    compiled, x = sf.to_static(appends_in_a_for, "array", full_graph=True), np.ones(3)
+    np.testing.assert_allclose(compiled(x, 700), appends_in_a_for(x, 700))
+
+
+def test_a_list_that_grows_between_breaks_has_no_guard_on_its_length():
+    def thin(x):
+        kept = []
+        while x.size:
+            kept.append(x[0])
+            x = x[x > x[0] + 1]
+        return kept
+
+    with sf.translation_cache() as cache:
+        assert sf.to_static(thin, "array")(np.arange(200.0)) == thin(np.arange(200.0))
+    assert cache.translate_count < 12

@@ -30,6 +30,34 @@ for _function, _ours in numbers.FUNCTIONS.items():
 _register(operator.not_, lambda value: numbers.to_bool(value) ^ True, 1)
 
 
+def _register_quantifier(function: Any) -> None:
+    @refines(function)
+    def quantify(t: Tracer, row: Any, /) -> Any:
+        row = t.use(row)
+        if not (is_a(row, Array) and row.ndim == 1 and t.computes_with(row)):
+            return DECLINED
+        return leaf(t, lambda x: numbers.to_bool(getattr(x, function.__name__)()), row)
+
+
+_register_quantifier(any)
+_register_quantifier(all)
+
+
+@refines(operator.contains)
+def _contains(t: Tracer, container: Any, item: Any, /) -> Any:
+    """As in `k[i] in (1, 2, 3)`."""
+    is_computed = is_a(item, PlainScalar) and t.computes_with(item)
+    if not is_computed or type(t.use(container)) not in (tuple, list):
+        return DECLINED
+    choices = [t.use(each) for each in t.collect(container)]
+    if not all(type(each) in (int, float) and each == each for each in choices):
+        return DECLINED
+    found = False
+    for each in choices:
+        found = t.call(operator.or_, found, t.call(bool, t.call(operator.eq, item, each)))
+    return found
+
+
 @refines(operator.is_)
 def _is(t: Tracer, a: Any, b: Any, /) -> Any:
     for value, other in ((a, b), (b, a)):
