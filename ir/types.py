@@ -60,10 +60,8 @@ def restride(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
     if 0 in shape or is_dense(shape, strides):
         return dense_strides(new_shape)
     old = [(size, stride) for size, stride in zip(shape, strides) if size != 1]
-    if is_local((shape, new_shape)):  # only axes of size 1 are sure to come and go without a copy
-        if [size for size, _ in old] != [size for size in new_shape if size != 1]:
-            return None
-        return tuple(0 if size == 1 else old.pop(0)[1] for size in new_shape)
+    if is_local((shape, new_shape)):
+        return _restride_by_form(old, new_shape)
     result: list[Size] = []
     covered: Size = 1  # of the run of old axes that is being split, innermost first
     run: Size = 1
@@ -79,3 +77,18 @@ def restride(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
                 return None
             run = run * outer
     return tuple(reversed(result))
+
+
+def _restride_by_form(old: list[tuple[Size, Size]], new_shape: Shape) -> Shape | None:
+    """The same with no guard, so None may also mean that it takes a copy at only some sizes."""
+    result: list[Size] = []
+    covered: Size = 1
+    run, step = old.pop() if old else (1, 1)
+    for size in reversed(new_shape):
+        while old and old[-1][1] == step * run:
+            run = run * old.pop()[0]
+        if old and covered == run:
+            (run, step), covered = old.pop(), 1
+        result.append(step * covered)
+        covered = covered * size
+    return None if old else tuple(reversed(result))

@@ -6,7 +6,7 @@ a path of view ops. In a trace a write gives the storage a new root node, and it
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -54,6 +54,8 @@ class TracedStorage(Storage):
     branch: int | None = None  # the trace step of that branch
     twins: frozenset[TracedStorage] = frozenset()
     same_as: Sequence[tuple[Array, Array]] = ()  # (condition, the array that it then is)
+    is_doubtful = False  # it is a copy of a twin, where at some sizes NumPy gives a view
+    began_as: Array | None = None  # what it is in the first pass of the loop that carries it
 
     def __init__(self, data: Node) -> None:
         self.data = data
@@ -65,9 +67,18 @@ class TracedStorage(Storage):
 
     def may_be(self, other: Array, condition: Array, step: int) -> None:
         self.same_as = [*self.same_as, (condition, other)]
-        self.may_share(other, step)
+        self._entwine(other, step)
 
-    def may_share(self, other: Array, step: int | None) -> None:
+    def may_show(self, source: Array, step: int | None) -> None:
+        self.is_doubtful = True
+        self._entwine(source, step)
+
+    def check_leaving(self, is_seen: Callable[[TracedStorage], bool]) -> None:
+        """A doubtful copy cannot go where its source is seen: nothing there knows of the doubt."""
+        if self.is_doubtful and any(is_seen(twin) for twin in self.twins if twin.data is not None):
+            raise self.unresolved()
+
+    def _entwine(self, other: Array, step: int | None) -> None:
         for twin in {other._storage, *other._storage.twins}:
             self.twins |= {twin}
             twin.twins |= {self}
@@ -77,8 +88,8 @@ class TracedStorage(Storage):
         return self.is_input or self.serial < serial
 
     def unresolved(self) -> Untraceable:
-        cause = "this array is written, and whether another one shares it depends on the data"
-        return Untraceable("branch-alias", cause, "copy() it in the arm that keeps it", self.branch)
+        cause = "whether this array shares another one's memory depends on the data, and matters"
+        return Untraceable("branch-alias", cause, "copy() it where it is made or kept", self.branch)
 
 
 class Array:
@@ -155,6 +166,19 @@ class Array:
             )
         return self._data
 
+    def _alternatives(self) -> list[Any]:
+        """In a trace, the other objects that a branch or a loop may have passed on as this one."""
+        found: dict[int, Any] = {}
+        pending = [self]
+        while pending:
+            array = pending.pop()
+            others = [array._storage.began_as, *(other for _, other in array._storage.same_as)]
+            for other in () if array._path else others:
+                if other is not None and id(other) not in found:
+                    found[id(other)] = other
+                    pending.append(other)
+        return list(found.values())
+
     def _refresh(self) -> None:
         self._seen = self._storage.version
 
@@ -220,7 +244,7 @@ class Array:
         if isinstance(op, View) and (op is not reshape or operands[0]._shows_as(attrs["to"])):
             out._share(operands[0], (Hop(op, attrs["to"]),))
         elif op is reshape and type(data) is Node and is_local((values[0].shape, attrs["to"])):
-            out._storage.may_share(operands[0], trace.step)  # at some sizes it is a view
+            out._storage.may_show(operands[0], trace.step)
         return out
 
     def _shortcut(self, op: Op, args: Sequence[Any], out: Any) -> Any:

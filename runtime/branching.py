@@ -125,8 +125,11 @@ class Fork:
 
     def _check_unshared(self, results: Sequence[Array]) -> None:
         seen: set[TracedStorage] = set()
+        leaving = {x._storage for x in results}
         for x in results:
             fresh = self._fresh_memory(x)
+            for storage in fresh:
+                storage.check_leaving(lambda twin: twin in leaving or self._predates(twin))
             if not isinstance(x, PlainScalar) and not seen.isdisjoint(fresh):
                 raise mismatch("two results share memory in one arm only")
             seen |= fresh

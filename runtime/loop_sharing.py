@@ -57,6 +57,9 @@ class Sharing:
             ):
                 raise mismatch("a view is carried from one pass to the next")
         storages = {at: {x._storage for x in arrays} for at, arrays in sources.items()}
+        leaving = set().union(*storages.values())
+        for storage in (each for each in leaving if not each.predates(start)):
+            storage.check_leaving(lambda x: x in leaving or x in self.slot_of or x.predates(start))
         feeds = {
             at: [self.slot_of[s] for s in each if s in self.slot_of]
             for at, each in storages.items()

@@ -46,6 +46,7 @@ class Pass:
         """What stands for a variable at the start of any pass."""
         placeholder = Node(parameter, type=initial._value().type)
         inside = (Tensor if isinstance(initial, Tensor) else type(initial))(placeholder)
+        inside._storage.began_as = initial
         self.slots.append(_Slot(initial, inside, placeholder))
         if tracked or getattr(initial, "requires_grad", False):
             self._track(inside, initial._tape_edge())

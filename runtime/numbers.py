@@ -61,7 +61,7 @@ class Number(PlainScalar):
         return self // other, self % other
 
     def __rdivmod__(self, other: Any) -> Any:
-        return other // self, other % self
+        return self.__rfloordiv__(other), self.__rmod__(other)
 
     def __round__(self, ndigits: Any = None) -> Any:
         raise TypeError("Python rounds to digits exactly, which a graph does not")
@@ -160,7 +160,10 @@ def _combine(function: Any, a: Any, b: Any) -> Any:
     if dtype.kind == "i" and function is not operator.truediv:
         return _integer(function, a, b)
     dtype = np.result_type(dtype, float)
-    return _finite(function(_strong(a, dtype), _strong(b, dtype)))
+    x, y = _strong(a, dtype), _strong(b, dtype)
+    if function is operator.pow and dtype.kind == "c":
+        _expect((x != 0) | (y.imag == 0))
+    return _finite(function(x, b if type(b) is float else y))
 
 
 def _on_sizes(function: Any, a: Any, b: Any) -> Any:
@@ -198,6 +201,8 @@ def _integer(function: Any, a: Any, b: Any) -> Number:
 
 def _define_operator(name: str, function: Any, swapped: bool) -> None:
     def method(self: Number, other: Any) -> Any:
+        if isinstance(other, list | tuple | range):
+            raise TypeError("a Python number does not broadcast")
         if type(other) not in PYTHON_KINDS:
             return getattr(PlainScalar, name)(self, other)
         return _combine(function, other, self) if swapped else _combine(function, self, other)

@@ -60,6 +60,7 @@ class PlainArray(NDArrayLike):
         return permute(copy_of(permute(other, to=order)), to=inverse(order))
 
     def _write(self, value: Array) -> None:
+        value._storage.check_leaving(lambda twin: twin is self._storage and self.ndim == 1)
         is_within = value._storage is self._storage and self.ndim == value.ndim == 1
         if is_within and not self._elements_are_views:
             _expect_no_echo(self, value)

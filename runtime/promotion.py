@@ -145,13 +145,19 @@ def _sequence(items: Sequence[Any], like: Array, dtype: Any) -> Any:
 
     if not any(isinstance(leaf, Array | Symbolic | FreeFloat) for leaf in leaves(items)):
         data = np.array(items, dtype)
-        if dtype is None and data.dtype == np.float64:
+        if dtype is None and data.dtype.kind in "fc":
             typed = any(isinstance(leaf, np.generic | np.ndarray) for leaf in leaves(items))
-            data = data if typed else data.astype(like._default_float)
+            data = data if typed else data.astype(like._limit(data.dtype, [float]), copy=False)
         return like._literal(data)
     if dtype is None:
         dtype = result_dtype(like, [as_array(leaf, like) for leaf in leaves(items)])
-    rows = [as_array(item, like, dtype) for item in items]
+
+    def convert(item: Any) -> Any:
+        if isinstance(item, Array) and item._as_array() is not item and item.dtype.kind != "c":
+            item = fitted(item._as_array(), np.dtype(dtype))  # a scalar, which may not wrap
+        return as_array(item, like, dtype)
+
+    rows = [convert(item) for item in items]
     return concatenate(*(reshape(row, to=(1, *row.shape)) for row in rows), axis=0)
 
 

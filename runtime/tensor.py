@@ -389,6 +389,7 @@ class Tensor(NDArrayLike):
         )
 
     def __format__(self, spec: str) -> str:
+        self._real("formatting")
         return format(self.item(), spec) if spec else str(self)
 
     def __repr__(self) -> str:

@@ -271,8 +271,8 @@ def _overridden(kind: type) -> list[str]:
         for base in bases
         for name, value in vars(base).items()
         if (hasattr(Tensor, name) or name.startswith("__"))
-        and (not name.startswith("__") or callable(value))
-        and name not in ("__init__", "__repr__", "__str__", "__annotate_func__")
+        and (not name.startswith("__") or callable(value) or value is None)
+        and name not in ("__doc__", "__init__", "__repr__", "__str__", "__annotate_func__")
     ]
 
 

@@ -125,6 +125,8 @@ class Outputs:
         sharing: defaultdict[Any, list[Any]] = defaultdict(list)
         for array, _ in self._arrays.values():
             sharing[array._storage].append(array)
+        for storage in sharing:
+            storage.check_leaving(lambda twin: twin.is_input or twin in sharing)
         self._alone = {
             id(arrays[0])
             for storage, arrays in sharing.items()

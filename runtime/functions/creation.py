@@ -234,7 +234,10 @@ def ix_(*args: Any) -> tuple[Any, ...]:
     vectors = [as_array(each, like) for each in args]
     if any(each.ndim != 1 for each in vectors):
         raise ValueError("Cross index must be 1 dimensional")
-    vectors = [as_array(v, like, np.intp) if v.size == 0 else v for v in vectors]
+    vectors = [
+        v if hasattr(given, "dtype") or v.size else as_array(v, like, np.intp)
+        for v, given in zip(vectors, args)
+    ]
     return open_mesh([v.nonzero()[0] if v.dtype == bool else v for v in vectors])
 
 

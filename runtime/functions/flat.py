@@ -49,7 +49,7 @@ def _cycled(a: Any, values: Any, count: Size) -> Any:
 
 def write(a: Any, key: Any, values: Any) -> None:
     key, is_view = _key(a, key), shapes.is_row_major(a)
-    flat = shapes.ravel(a)
+    flat = shapes.ravel(a) if is_view else shapes.flatten(a)
     if shapes.is_sequence(key) and key.dtype != BOOL:
         key = shapes.reshape(key, -1)
     if shapes.is_sequence(values) and (isinstance(key, slice) or shapes.is_sequence(key)):

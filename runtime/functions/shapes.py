@@ -37,7 +37,7 @@ from stillframe.runtime.functions.table import (
     implements,
 )
 from stillframe.runtime.modes import open_recording
-from stillframe.runtime.promotion import as_array, copy_of, leader, result_dtype
+from stillframe.runtime.promotion import as_array, copy_of, leader, operands, result_dtype
 
 NUMPY[np.shape] = lambda a: as_array(a).shape
 NUMPY[np.ndim] = lambda a: as_array(a).ndim
@@ -80,7 +80,7 @@ def contiguous(a: Any) -> Any:
         return copy_of(a) if any(gap for _, gap in gaps) else a
     copy = copy_of(a)
     if not any(always(n - 2) and (always(gap - 1) or always(-gap - 1)) for n, gap in gaps):
-        copy._storage.may_share(a, open_recording().step)
+        copy._storage.may_show(a, open_recording().step)
     return copy
 
 
@@ -156,7 +156,11 @@ def broadcast_arrays(*args: Any) -> tuple[Any, ...]:
     like = leader(args)
     arrays = [as_array(each, like)._as_array() for each in args]
     shape = broadcast_shapes(*(each.shape for each in arrays))
-    return tuple(x if x.shape == shape else views.broadcast(x, to=shape) for x in arrays)
+    ones = [size == 1 for size in shape]  # the other sizes are now known to be equal
+    return tuple(
+        x if [size == 1 for size in x.shape] == ones else views.broadcast(x, to=shape)
+        for x in arrays
+    )
 
 
 def at_least_rank(rank: int, a: Any, /) -> Any:
@@ -231,20 +235,21 @@ def _sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
     return views.broadcast(x, to=x.shape)  # which makes it read-only
 
 
-def _joinable(arrays: Any) -> list[Any]:
+def _joinable(arrays: Any, weak: bool = False) -> list[Any]:
+    """With `weak`, Python's numbers promote as they do in arithmetic."""
     if not isinstance(arrays, list | tuple):
         raise TypeError("the arrays to join must be a list or a tuple")
     if not arrays:
         raise ValueError("need at least one array to concatenate")
     like = leader(arrays)
-    items = [as_array(array, like) for array in arrays]
+    items = operands(*arrays)[1] if weak else [as_array(array, like) for array in arrays]
     dtype = result_dtype(like, items)
     return [as_array(item, like, dtype) for item in items]
 
 
 @implements(np.concatenate)
 def concatenate(arrays: Sequence[Any], /, axis: int | None = 0) -> Any:
-    items = _joinable(arrays)
+    items = _joinable(arrays, weak=axis is None)
     if axis is None:
         items, axis = [reshape(item, -1) for item in items], 0
     axis = as_axis(axis, items[0].ndim)

@@ -123,7 +123,8 @@ def _on_both(t: Tracer, either: Either, function: Any, args: Any, kwargs: Any) -
         return apply(either.strong)
     with fork.arm():
         strong = apply(either.strong)
-    is_alike = _forms(weak) == _forms(strong)
+    # NumPy checks that a Python number fits where it lets one of its own wrap.
+    is_alike = _forms(weak) == _forms(strong) and len(fork.checks[0]) <= len(fork.checks[1])
     return apply(either.strong) if is_alike else merge(t, fork, since, weak, strong)
 
 

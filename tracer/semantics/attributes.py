@@ -135,7 +135,7 @@ def generic(t: Tracer, instance: Any, name: str, owner: type) -> Any:
     if is_a(instance, type):
         own = class_attribute(t, instance, name)
         own = own if own is MISSING else bind(t, own, MISSING, instance)
-    elif is_a(instance, Tensor) and (found is MISSING or _is_private(name)):
+    elif is_a(instance, Tensor) and (not hasattr(Tensor, name) or _is_private(name)):
         own = _tensor_extra(t, instance, name)
     elif is_ours:
         own = (
@@ -162,6 +162,9 @@ def _tensor_extra(t: Tracer, tensor: Tensor, name: str) -> Any:
         raise unsupported(f"the private attribute {name} of a Tensor")
     entry = t.entry(tensor)
     if entry is None:
+        for other in tensor._alternatives():
+            if hasattr(type(other), name) or _tensor_extra(t, other, name) is not MISSING:
+                raise tensor._storage.unresolved()
         return MISSING
     if name not in vars(entry.ref.value):
         absent = f"{t.script.constant(name)} not in {entry.ref.expr}.__dict__"
@@ -190,7 +193,10 @@ def _field(t: Tracer, method: Any, descriptor: Any, instance: Any, /, *rest: Any
     if name == "__class__":
         return type_of(t, instance)
     if is_a(instance, Array):
-        return leaf(t, member(instance, name).fget, instance)
+        found = member(instance, name)
+        if not is_a(found, property):
+            raise unsupported(f"the attribute {name} of an array")
+        return leaf(t, found.fget, instance)
     if is_scalar(instance):
         return fold(t, getattr, instance, name)
     if name == "__dict__" and not is_a(instance, type):

@@ -9,6 +9,7 @@ from stillframe.runtime.array import Array
 from stillframe.runtime.forms import Either
 from stillframe.runtime.numbers import Bool, Number
 from stillframe.runtime.plain import DeviceArray, PlainArray, PlainScalar
+from stillframe.runtime.tensor import Tensor
 from stillframe.tracer.interpreter import DECLINED, Tracer, refines
 from stillframe.tracer.kinds import is_a
 from stillframe.tracer.semantics.arrays import leaf
@@ -80,6 +81,12 @@ def _is_not(t: Tracer, a: Any, b: Any, /) -> Any:
 def _class_of(t: Tracer, value: Any, /, *kinds: Any) -> Any:
     if is_a(value, Either):
         raise unsupported("the class of a number that may be Python's or NumPy's")
+    if type(value) is Tensor:  # which may stand for a Parameter
+        classes = {Tensor, *map(type, value._alternatives())}
+        if kinds and len(classes) > 1:
+            classes = {t.call(issubclass, each, *kinds) for each in classes}
+        if len(classes) > 1:
+            raise value._storage.unresolved()
     is_cupy = type(value) is Ref and devices.is_cupy_array(value.value)
     if is_a(t.use(value) if is_cupy else value, DeviceArray):  # otherwise it passes for NumPy's
         kind = t.adopt(sys.modules["cupy"].ndarray, "cupy.ndarray")
