@@ -195,6 +195,26 @@ def product(sizes: Iterable[Size]) -> Size:
     return total
 
 
+def exact_quotient(dividend: Size, divisor: Size) -> Size | None:
+    """Long division of polynomials, which assumes nothing. None if something is left over."""
+
+    def leading(size: Size) -> tuple[Monomial, int]:
+        return max(_terms(size), key=lambda term: (len(term[0]), term[0]))
+
+    symbols, factor = leading(divisor)
+    quotient: Size = 0
+    for _ in range(2 * len(_terms(dividend)) if factor else 0):
+        monomial, each = leading(dividend)
+        if each == 0:
+            return quotient
+        rest = _without(monomial, symbols)
+        if rest is None or each % factor:
+            return None
+        term = _collect([(rest, each // factor)])
+        quotient, dividend = quotient + term, dividend - term * divisor
+    return None
+
+
 def example(size: Size) -> int:
     """The value that a size had when it was traced. Use it to tune, never to decide meaning."""
     return sum(factor * math.prod(s.example for s in symbols) for symbols, factor in _terms(size))
@@ -336,13 +356,10 @@ def _extreme(function: str, a: Size, b: Size, margin: Size) -> Size:
 
 
 def _quotient(dividend: Size, divisor: Size) -> Size:
-    """Divide term by term where that is exact; otherwise the quotient is a new symbol."""
     if not divisor:
         raise ZeroDivisionError("integer division by zero")
-    (symbols, factor), *more = _terms(divisor)
-    exact = [(_without(monomial, symbols), each) for monomial, each in _terms(dividend)]
-    if not more and all(rest is not None and each % factor == 0 for rest, each in exact):
-        return _collect((rest or (), each // factor) for rest, each in exact)
+    if (exact := exact_quotient(dividend, divisor)) is not None:
+        return exact
     sign = -1 if divisor < 0 else 1
     return _derived(Formula("floordiv", dividend * sign, divisor * sign))
 

@@ -83,7 +83,7 @@ class Workspace(Function):
 
     def value_of(self, symbol: Symbol) -> Value:
         if symbol.formula is None:
-            return self.symbol(symbol).get()
+            return self.symbols[symbol].get()  # an error, if nothing has given it a value
         function, *operands = symbol.formula
         a, b = (self.operand(self.size(each)) for each in operands)
         if function == "floordiv":
