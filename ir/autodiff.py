@@ -101,14 +101,14 @@ class Walk:
     ) -> list[tuple[Edge, Value | Maybe]]:
         """Push gradients back until they reach leaves, or steps older than the serial `since`."""
         waiting: dict[Step, dict[int, Any]] = {}
-        order: list[tuple[int, Step]] = []
+        order: list[tuple[int, int, Step]] = []
         arrived: dict[object, tuple[Edge, Any]] = {}
 
         def send(edge: Edge, grad: Any) -> None:
             if isinstance(edge, Result) and edge.step.serial > since:
                 if edge.step not in waiting:
                     waiting[edge.step] = {}
-                    heapq.heappush(order, (-edge.step.serial, edge.step))
+                    heapq.heappush(order, (-edge.step.serial, id(edge.step), edge.step))
                 grads = waiting[edge.step]
                 grads[edge.position] = _accumulate(grads.get(edge.position), grad)
             else:
@@ -118,7 +118,7 @@ class Walk:
         for edge, grad in seeds:
             send(edge, grad)
         while order:
-            _, step = heapq.heappop(order)
+            *_, step = heapq.heappop(order)
             while self._newest and -self._newest[0][0] > step.serial:
                 del self.recomputed[heapq.heappop(self._newest)[1]]
             for edge, grad in zip(step.edges, self._through(step, waiting.pop(step))):

@@ -105,6 +105,10 @@ class Pass:
         return {each: data for each, (data, _) in states if data is not self.entered[each][1]}
 
     @property
+    def writes_what_it_carries(self) -> bool:
+        return any(slot.inside._storage.data is not slot.placeholder for slot in self.slots)
+
+    @property
     def retaped(self) -> list[Tensor]:
         """What `open` should have been given."""
         return [root for root, edge in self.after.edges.items() if edge is not root._edge]

@@ -63,8 +63,9 @@ def to_static(
     if isinstance(function, staticmethod | classmethod):
         return type(function)(again(function.__func__))
     if input_spec is not None:
-        described = type(function).forward if isinstance(function, Layer) else function
-        options = options._replace(declared=Declaration.of(described, input_spec))
+        is_layer = isinstance(function, Layer)
+        described = type(function).forward if is_layer else function
+        options = options._replace(declared=Declaration.of(described, input_spec, is_layer))
     if isinstance(function, Layer):
         return _compiled_layer(getattr(type(function), "_uncompiled", function), options)
     return _compiled_function(function, options)

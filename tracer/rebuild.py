@@ -12,6 +12,8 @@ from typing import Any
 from stillframe.ir.sizes import Symbolic
 from stillframe.runtime.array import Array
 from stillframe.runtime.modes import Untraceable
+from stillframe.runtime.numbers import Number
+from stillframe.runtime.plain import PlainArray, PlainScalar
 from stillframe.tracer.code.operations import make_function
 from stillframe.tracer.interpreter import Tracer
 from stillframe.tracer.kinds import is_a
@@ -25,6 +27,7 @@ from stillframe.tracer.values import (
     Generator,
     Ref,
     Remade,
+    Rows,
     Super,
     builtin_base,
     is_builtin_type,
@@ -149,6 +152,8 @@ class Rebuilder:
 
         if base is collections.deque:
             emit(base.__init__, tuple(base.__iter__(value)), value.maxlen)
+        elif id(value) in self.t.collected:
+            self.lines.append(f"{self(value)}.extend([{', '.join(map(self._items, value))}])")
         elif base in (list, set) and base.__len__(value):
             emit(base.__init__, tuple(base.__iter__(value)))
         elif issubclass(base, dict):
@@ -166,6 +171,13 @@ class Rebuilder:
             if read_field(value, name) is not MISSING:
                 emit(base.__setattr__, name, read_field(value, name))
         self._fill_attributes(value)
+
+    def _items(self, item: Any) -> str:
+        if type(item) is not Rows:
+            return self(item)
+        if not issubclass(item.kind, PlainScalar) or type(item.array) is not PlainArray:
+            item.pinned()
+        return f"*{self(item.array)}" + ".tolist()" * issubclass(item.kind, Number)
 
     def _fill_attributes(self, value: Any) -> None:
         attributes = read_field(value, "__dict__")

@@ -47,7 +47,9 @@ class Declaration:
     specs: tuple[tuple[int, str, InputSpec], ...]
 
     @staticmethod
-    def of(function: Any, specs: Sequence[InputSpec | None]) -> Declaration:
+    def of(
+        function: Any, specs: Sequence[InputSpec | None], is_method: bool = False
+    ) -> Declaration:
         """They go with the parameters in order, leaving out `self`. None declares nothing."""
         if not isinstance(specs, list | tuple) or not all(
             isinstance(s, InputSpec | None) for s in specs
@@ -55,7 +57,7 @@ class Declaration:
             raise TypeError("input_spec must be a list with an InputSpec or None for each argument")
         parameters = inspect.signature(function).parameters.values()
         names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-        first = int(names[:1] in (["self"], ["cls"]))
+        first = int(is_method or names[:1] in (["self"], ["cls"]))
         if first + len(specs) > len(names) and all(p.kind != p.VAR_POSITIONAL for p in parameters):
             raise TypeError(
                 f"input_spec has {len(specs)} entries for {len(names) - first} parameters"

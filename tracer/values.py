@@ -97,6 +97,22 @@ class FreeRange(Remade):
         return range(*self.bounds)
 
 
+@dataclass(eq=False)
+class Rows:
+    """Stands, in a list, for the items that a rolled loop has appended."""
+
+    array: Any
+    kind: type  # of each item
+    versions: dict[Any, int]  # of the storages that an item may be
+    depth: int  # of the rolled loops around that one
+    pinned: Callable[[], None]  # starts the trace again, with real items
+
+    def is_current(self, depth: int) -> bool:
+        """Whether no item has been written to. In a further loop, one may yet be."""
+        versions = self.versions.items()
+        return all(depth == self.depth and each.version == version for each, version in versions)
+
+
 class TraceSignal(Exception):
     """Unwinds the tracer. Builtins that it runs must pass these on, not take them for their own."""
 

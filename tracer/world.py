@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import reprlib
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ from stillframe.tracer.values import (
     FreeRange,
     Generator,
     Ref,
+    Rows,
     builtin_base,
     is_named,
     is_nan,
@@ -64,6 +65,8 @@ class World:
         self.clock = 0  # counts all of them
         self.arms: list[Arm] = []
         self.deferrable: set[int] = set()  # new dicts that no view or iterator looks into
+        self.looked_into: set[int] = set()  # new lists that have been read
+        self.collected: dict[int, Callable[[], None]] = {}  # those with `Rows`, and its `pinned`
         self.finalisers = Finalisers(script)
 
     def array_input(self, ref: Ref) -> Array | None:
@@ -81,7 +84,7 @@ class World:
     def use(self, value: Any) -> Any:
         """Guard on a Ref enough to work with it. Only a free number or string stays a Ref."""
         if type(value) is not Ref:
-            return value.pinned() if type(value) is FreeRange else value
+            return value.pinned() if type(value) in (FreeRange, Rows) else value
         if value.used is MISSING:
             value.used = self._open(value)
         return value.used
@@ -411,6 +414,10 @@ class World:
             raise Untraceable("branch-effect", "an arm writes to a dict and then reads all of it")
         entry = self.entry(container)
         if entry is None:
+            if id(container) in self.collected:
+                self.collected[id(container)]()
+            if id(container) in self.born:
+                self.looked_into.add(id(container))
             return container
         if entry.contents is None:
             base = tuple if is_a(container, tuple) else builtin_base(type(container))
@@ -496,7 +503,7 @@ class World:
 
     def changing(self, target: Any) -> None:
         """An object is about to change in a way that an arm of a branch cannot undo."""
-        if self.arms and self._predates_arm(target):
+        if self.arms and self.predates_arm(target):
             raise Untraceable(
                 "branch-effect",
                 f"a captured branch or loop changes a {type(target).__name__}",
@@ -531,12 +538,12 @@ class World:
         if value is not self.held(target, slot):
             (self.set_item if slot[2] else self.set_field)(target, slot[1], value)
 
-    def _predates_arm(self, target: Any) -> bool:
+    def predates_arm(self, target: Any) -> bool:
         birth = self.born.get(id(target))
         return birth is None or birth.clock <= self.arms[-1].clock or id(target) in self.outside
 
     def _held_by_arm(self, target: Any, key: Any, is_item: bool, value: Any) -> bool:
-        if not self.arms or not self._predates_arm(target):
+        if not self.arms or not self.predates_arm(target):
             return False
         self.arms[-1].writes[id(target), self.pin(key), is_item] = target, value
         return True
@@ -549,6 +556,7 @@ class Arm(NamedTuple):
     depth: int
     clock: int
     writes: dict[tuple[int, Any, bool], tuple[Any, Any]]  # (id, key, is_item): (target, value)
+    on_append: Callable[[list[Any], Any], Any] | None = None  # to an older list, in a loop
 
 
 def _field_label(ref: Ref, name: str) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -52,7 +53,8 @@ _ARRAY_KEYWORDS = frozenset(
 # result is an argument itself, as the exponent of `matrix_power` does.
 _SIZED = frozenset(
     "eye identity tri hanning hamming blackman bartlett kaiser fft.fftfreq fft.rfftfreq linspace"
-    " logspace geomspace histogram histogram2d partition argpartition fft.fft fft.ifft".split()
+    " logspace geomspace histogram histogram2d partition argpartition fft.fft fft.ifft"
+    " fft.rfft fft.irfft".split()
 )
 # The data decides how long their results are, but none has more elements than the operands.
 SETS = "unique", "union1d", "intersect1d", "setdiff1d", "setxor1d"
@@ -215,6 +217,9 @@ def check_constant(function: str, arrays: Iterable[Any], results: Iterable[Any])
         raise NotImplementedError(f"np.{name} has no gradient; detach() its arguments first")
 
 
+_SIZE_RULES: list[Callable[[Size], Size]] = [lambda n: n, lambda n: n // 2, lambda n: 2 * n]
+
+
 class _Trial(NamedTuple):
     sample: Any
     returned: dict[int, Any]
@@ -224,12 +229,12 @@ class _Trial(NamedTuple):
 def _infer(operands: _Operands) -> _Trial:
     """`_probe`, and the shape of each result.
 
-    Free sizes are tried at several values, and each extent must then be one of the operands' plus
-    a constant. That is a guess, which the call checks each time that it runs.
+    Free sizes are tried at several values, and each extent must then be one of the operands', or
+    half or twice that, plus a constant. That is a guess, which the call checks each time it runs.
     """
     sizes = [size for array in operands.arrays for size in array.shape]
     sizes += [seen for seen in operands.examples.values() if isinstance(seen, Symbolic)]
-    extents = [0, *dict.fromkeys(sizes)]
+    extents: list[Size] = [0, *dict.fromkeys(sizes)]
     symbols = sorted(set(symbols_in(tuple(extents))))
 
     def trial(value_of: Callable[[Any], int]) -> _Trial:
@@ -242,13 +247,13 @@ def _infer(operands: _Operands) -> _Trial:
         return lambda size: substitute(size, moved)
 
     def extent(*found: int) -> Size:
-        for size in extents:
-            offsets = {n - values(shift)(size) for n, shift in zip(found, shifts)}
+        for rule, size in itertools.product(_SIZE_RULES, extents):
+            offsets = {n - rule(values(shift)(size)) for n, shift in zip(found, shifts)}
             if len(offsets) == 1:
-                return size + offsets.pop()
+                return rule(size) + int(offsets.pop())
         raise ValueError("the size of the result follows no simple rule")
 
-    shifts = (0, 1, 3)
+    shifts = (0, 1, 3, 6)
     if symbols:
         with contextlib.suppress(ValueError, IndexError):
             trials = [trial(values(shift)) for shift in shifts]

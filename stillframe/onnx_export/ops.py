@@ -22,15 +22,41 @@ def _bind(b: Builder, node: Node, value: Value) -> Value:
     return value
 
 
+def _sorted(b: Builder, node: Node, x: Value, axis: int) -> tuple[Value, Value]:
+    """The values and their positions. TopK is stable, but has no place for NaN."""
+
+    def order_of(key: Value) -> Value:
+        order, count = b.fresh(INDEX), b.sizes([node.shape[axis]])
+        b.step("TopK", [key, count], b.fresh(key.dtype), order, axis=axis, largest=0)
+        return order
+
+    def taken(values: Value, order: Value) -> Any:
+        return b.emit("GatherElements", values, order, axis=axis)
+
+    if x.dtype.kind == "f":
+        is_nan = b.emit("IsNaN", x, dtype=BOOL)
+        order = order_of(b.cast(b.where(is_nan, math.inf, x), np.promote_types(x.dtype, "f")))
+        order = taken(order, order_of(taken(b.cast(is_nan, INDEX), order)))
+    else:
+        order = order_of(b.cast(x ^ 2**63 if x.dtype == np.uint64 else x, INDEX))
+    return taken(x, order), order
+
+
 def _library(b: Builder, node: Node, *operands: Value) -> Any:
     function, given = node.attrs["function"], node.attrs["arguments"]
     if function == "cumsum" and isinstance(given.args[0], Operand):
         axis = given.args[1] if len(given.args) > 1 else given.kwargs.get("axis")
         x = b.reshape(b.cast(operands[0], node.dtype), node.shape)  # flat, if there is no axis
         return _running_sum(b, x, axis or 0)
-    if operands:
+    if function in ("sort", "argsort") and given.args[:1] == [Operand(0)]:
+        options = dict(zip(("axis", "kind", "order"), given.args[1:])) | given.kwargs
+        if options.keys() <= {"axis", "kind", "stable"} and options.get("axis", -1) is not None:
+            values, order = _sorted(b, node, operands[0], int(options.get("axis", -1)))
+            return values if function == "sort" else order
+    if any(each.op is not constant for each in node.inputs):
         raise NoForm(f"np.{function}")
-    made = node.op.array(np, **node.attrs)  # such as np.eye(3)
+    known = [literal_value(**each.attrs) for each in node.inputs]
+    made = node.op.array(np, *known, **node.attrs)  # such as np.eye(3)
     return b.stored(np.asarray(made)) if node.has_one_result else [*map(b.stored, made)]
 
 

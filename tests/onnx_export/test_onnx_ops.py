@@ -154,3 +154,17 @@ def test_a_gradient(tmp_path):
     x = sf.randn((4, 3))
     gradient = sf.grad(loss)
     Exported(tmp_path, lambda x: gradient(x), x).check(sf.randn((6, 3)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_sorting(tmp_path, dtype):
+    def sorts(x):
+        return np.sort(x, axis=0), np.argsort(x, kind="stable"), np.argsort(x, 0, stable=True)
+
+    x = np.random.default_rng(0).choice(awkward(dtype), (30, 20))
+    Exported(tmp_path, sorts, x).check(x[:17], atol=0)
+
+
+def test_a_library_call_on_constants(tmp_path):
+    x = np.ones((2, 5))
+    Exported(tmp_path, lambda x: x * np.linspace(-1, 1, 5), x).check(x)

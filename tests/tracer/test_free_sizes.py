@@ -152,3 +152,39 @@ def test_a_carried_int_that_outgrows_64_bits():
     compiled = sf.to_static(generate)
     for state, count in ((850, 60), (473, 60), (837, 81)):
         assert compiled(state, np.zeros(count)) == generate(state, np.zeros(count))
+
+
+def softmax_of_all_but_the_first(x):
+    rows = x[:, 1:].reshape(-1, x.shape[2])
+    return sf.nn.functional.softmax(rows) @ x[0, :4].T
+
+
+def attention_after_a_prefix(x):
+    x = sf.concatenate([x[:1], x]).swapaxes(0, 1)[1:]
+    return sf.nn.functional.softmax(x[:, None] @ x[:, None].mT / 40) @ x[:, None]
+
+
+@pytest.mark.parametrize("function", [softmax_of_all_but_the_first, attention_after_a_prefix])
+def test_large_arrays_whose_sizes_are_sums(function, python_runs):
+    def results(x):
+        out = function(x)
+        return out.detach(), sf.grad(lambda x: (function(x) ** 2).sum())(x)
+
+    compiled = sf.to_static(results, full_graph=True)
+    with sf.translation_cache() as cache:
+        for sizes in ((64, 24), (100, 16), (32, 40), (5, 6)):
+            x = sf.randn((*sizes, 48), np.float64)
+            for found, expected in zip(compiled(x), results(x)):
+                np.testing.assert_allclose(found, expected, atol=1e-10)
+    assert cache.translate_count <= 3 and not python_runs
+
+
+def test_a_real_fft_has_one_general_translation(python_runs):
+    def smooth(x):
+        return np.fft.irfft(np.fft.rfft(x) * 0.5, len(x))
+
+    compiled = sf.to_static(smooth, full_graph=True)
+    with sf.translation_cache() as cache:
+        for size in range(16, 30):
+            np.testing.assert_allclose(compiled(np.arange(size)), smooth(np.arange(size)))
+    assert cache.translate_count == 2 and not python_runs

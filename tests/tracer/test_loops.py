@@ -629,9 +629,10 @@ def test_a_loop_with_real_work_between_its_breaks_stays_compiled():
 
 def appends_in_a_for(x, count):
     history = []
-    for _ in range(count):
+    for i in range(count):
         x = np.sin(x) * 0.5 + np.cos(x)
-        history.append(x.sum())
+        if i % 3:
+            history.append(x.sum())
     return np.array(history)
 
 

@@ -298,3 +298,11 @@ def test_a_subclass_of_parameter_is_made_in_a_compiled_function(kind):
     total.backward()
     assert made.grad.tolist() == [1, 1, 1]
     assert getattr(made, "sums", 1) == 1
+
+
+def test_backward_into_two_earlier_results_breaks_with_its_reason():
+    weight = sf.ones(2, requires_grad=True)
+    with sf.translation_cache() as cache:
+        sf.to_static(lambda a, b: (a * b).sum().backward())(weight * 2, weight * 3)
+    assert [each.kind for each in cache.graph_breaks] == ["outer-tape"]
+    assert weight.grad.tolist() == [12, 12]

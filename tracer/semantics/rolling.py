@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from stillframe.tracer.code.operations import EXHAUSTED
 from stillframe.tracer.interpreter import JOINED, Tracer
 from stillframe.tracer.kinds import is_a
 from stillframe.tracer.semantics.branches import EXIT, Way, choose, end_pass
+from stillframe.tracer.semantics.collecting import Collector
 from stillframe.tracer.semantics.merging import DEAD, describe, is_same, made_of, parts_of
 from stillframe.tracer.semantics.ranges import Counted
 from stillframe.tracer.values import MISSING, is_self_contained
@@ -51,6 +53,7 @@ class Roller:
         self.tracked: set[Path] = set()  # Tensors that come to need a gradient
         self.roots: list[Tensor] = []  # likewise, by being written to
         self.stride = 1  # passes of the user's in one of ours
+        self.collector = Collector(t, self.frame.site(cycle.header))
 
     def trace(self) -> None:
         if self.iterator is not None:
@@ -65,21 +68,30 @@ class Roller:
                         self._compare((slot,), value, self.after[slot])
                 self.roots += [x for x in self.loop.retaped if id(x) not in map(id, self.roots)]
             if self._findings() == known:
+                self.collector.check(self.loop, len(self.stacks) == self.stride == 1)
                 return
             self.t.inputs.op_count = ops
         raise mismatch("what a pass changes differs from pass to pass")
 
     def _findings(self) -> Any:
-        return dict(self.forms), len(self.tracked), len(self.roots), self.stride
+        return (
+            dict(self.forms),
+            len(self.tracked),
+            len(self.roots),
+            self.stride,
+            dict(self.collector.forms),
+        )
 
     def _trace_pass(self) -> None:
         t, frame, cycle, iterator = self.t, self.frame, self.cycle, self.iterator
         count = None if iterator is None else (iterator.count - iterator.position) // self.stride
+        self.collector.prepare(count)
         self.loop, mode = Pass(count, t.step), current_modes()
         self.order: list[Path] = []  # in which `loop` was given what it carries
         self.entry = {slot: self._map((slot,), x, self._carry) for slot, x in self.before.items()}
         writes = {key: (target, self.entry[key]) for key, target in self.targets.items()}
-        t.arms.append(arm := Arm(frame.site(-1), len(t.frames), t.clock, writes))
+        on_append = functools.partial(self.collector.append, self.loop)
+        t.arms.append(arm := Arm(frame.site(-1), len(t.frames), t.clock, writes, on_append))
         t.tick()
         t.frames[-1] = own = frame.copy()
         own.locals |= {
@@ -209,7 +221,8 @@ class Roller:
             for slot, value in finals.items():
                 self._map((slot,), value, collect)
             again = to_bool(t.inputs.operand(finals[EXIT]) == header)
-        results = iter(loop.close(again._value(), [x for path in self.order for x in arrays[path]]))
+        self.results = loop.close(again._value(), [x for path in self.order for x in arrays[path]])
+        results = iter(self.results)
         values = {path: self.forms[path].assemble(results) for path in self.order}
         if self.containers:  # with no pass at all, they would still be the old ones
             at_least(loop.passes, 1)
@@ -264,6 +277,7 @@ class Rolled(NamedTuple):
         """Take the frame out of the loop. Gives its result, or JOINED for it to go on."""
         roller, state = self
         t, frame, iterator, loop = roller.t, roller.frame, roller.iterator, roller.loop
+        roller.collector.finish(loop, roller.results)
         for slot, value in state.items():
             if slot in roller.targets:
                 t.hold(roller.targets[slot], slot, value)
