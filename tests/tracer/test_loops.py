@@ -688,3 +688,15 @@ def test_a_list_that_grows_between_breaks_has_no_guard_on_its_length():
     with sf.translation_cache() as cache:
         assert sf.to_static(thin, "array")(np.arange(200.0)) == thin(np.arange(200.0))
     assert cache.translate_count < 12
+
+
+def test_a_nest_that_is_costly_to_unroll_is_rolled_though_it_leaves_numbers():
+    def last_index(a):
+        for i in range(60):
+            for j in range(i, 60):
+                a[i, j] += a[j, i] * 2
+        return i + j
+
+    with sf.translation_cache() as cache:
+        assert sf.to_static(last_index, "array")(np.ones((60, 60))) == 118
+    assert not cache.graph_breaks and count_ops(cache.graphs[0]) < 200

@@ -199,6 +199,8 @@ def _descriptor(t: Tracer, descriptor: Any, args: Sequence[Any], kwargs: dict[st
     if is_a(instance, Array):
         return call_method(t, name, instance, *args[1:], **kwargs)
     handler = exception_method if issubclass(owner, BaseException) else METHODS.get(owner)
+    if name == "__iter__" and owner in (zip, enumerate, map, filter, reversed):
+        return instance
     if handler is None and name in ("__iter__", "__next__") and t.entry(instance) is None:
         return t.invoke(next, args, {}) if name == "__next__" else instance
     if handler is None:

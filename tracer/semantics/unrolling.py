@@ -32,6 +32,8 @@ def limit_unrolling(t: Tracer, frame: Frame, progress: Progress) -> None:
         t.pacing.lengths[site].add(total)
     is_costly = (t.passes - progress.first_pass) * scale > LONG and ops * scale > _WORTHWHILE_OPS
     if is_costly or len(t.pacing.lengths[site]) > _MOST_LENGTHS:
+        if progress.refusal and progress.refusal.kind == "loop":  # it was unrolled by choice
+            t.start_again_rolling(site)
         t.pacing.stepwise.setdefault(site, _reason(progress))
     if site in t.pacing.stepwise:
         step = progress.first_step + frame.pausable * _until_operation(frame)
