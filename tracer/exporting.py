@@ -99,6 +99,8 @@ def _export(
         except Retrace:
             continue
         except Untraceable as error:
+            if t.may_avoid_break(error):
+                continue
             problem = error
         except Raised as raised:
             problem = Untraceable("error", f"the function raises {raised.error!r}")

@@ -42,6 +42,7 @@ JOINED: Any = object()  # what `run` returns for an arm of a branch that has rea
 BRANCH: Any = object()  # called with an array, to trace both ways of a jump on it
 LOOP: Any = object()  # called at the top of each pass of a loop
 CUPY: Any = object()  # called for a function of CuPy's, with NumPy's of the same name
+NO_LISTS = ("no lists",)  # in `must_roll`: no loop that appends to a list is to be rolled
 DECLINED: Any = object()  # what a handler returns to leave a call to the next one
 
 # How to call things: by the identity of the callable, and failing that by its type.
@@ -141,6 +142,13 @@ class Tracer(World):
         if site not in self.must_roll:
             self.must_roll.add(site)
             raise Retrace
+
+    def may_avoid_break(self, problem: Untraceable) -> bool:
+        """Whether to trace again: unrolled, a loop that appends leaves more for Python to know."""
+        if self.collected and (self.pacing is None or problem.kind.startswith("branch-")):
+            self.must_roll.add(NO_LISTS)
+            return True
+        return False
 
     def for_loop(self, iterator: Any) -> Any:
         self.anonymous.add(id(iterator))

@@ -99,6 +99,9 @@ class Translator:
                 )
                 return Translation(None, None, _in_python(cause))
             except Untraceable as problem:
+                if t.may_avoid_break(problem):
+                    cause, stop = None, first_stop
+                    continue
                 cause = cause or self._record(problem)
                 step = t.step if problem.at is None else problem.at
                 if step == 0 or (stop is not None and step >= stop):

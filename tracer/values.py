@@ -103,14 +103,9 @@ class Rows:
 
     array: Any
     kind: type  # of each item
-    versions: dict[Any, int]  # of the storages that an item may be
-    depth: int  # of the rolled loops around that one
+    aliases: list[Any]  # the arrays that an item may be
+    state: list[Any]  # of those, when the loop ended
     pinned: Callable[[], None]  # starts the trace again, with real items
-
-    def is_current(self, depth: int) -> bool:
-        """Whether no item has been written to. In a further loop, one may yet be."""
-        versions = self.versions.items()
-        return all(depth == self.depth and each.version == version for each, version in versions)
 
 
 class TraceSignal(Exception):

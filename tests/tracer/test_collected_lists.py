@@ -117,6 +117,23 @@ def some_passes_only(a, v):
     return np.stack(frames)
 
 
+@ROLLED.append  # the first one is
+def list_reduced_in_the_loop(a, v):
+    history = [row.sum() for row in a]
+    for row in a:
+        history.append(np.max(history) + row[0])
+    return np.array(history)
+
+
+@UNROLLED.append
+def number_that_python_needs(a, v):
+    frames, time = [], 0.0
+    for row in a:
+        frames.append(row + v)
+        time += 0.1
+    return np.stack(frames), f"{time:.1f}"
+
+
 @UNROLLED.append
 def column_major_items(a, v):
     return np.stack([np.outer(row, v).T for row in a])
@@ -172,3 +189,13 @@ def test_a_recurrent_network_has_one_general_translation(python_runs):
             x = sf.randn((length, 2, 3), np.float64)
             np.testing.assert_allclose(compiled(x), gradient(x), rtol=1e-10)
     assert cache.translate_count == 2 and not python_runs
+
+
+def test_an_item_that_stops_requiring_a_gradient():
+    @sf.to_static(full_graph=True)
+    def frozen(weight):
+        items = [weight for _ in range(N)]
+        weight.requires_grad = False
+        return sf.stack(items)
+
+    assert not frozen(sf.ones(2, requires_grad=True)).requires_grad

@@ -24,10 +24,12 @@ from stillframe.runtime.numbers import Number
 from stillframe.runtime.plain import PlainArray, PlainScalar
 from stillframe.runtime.promotion import copy_of
 from stillframe.runtime.tensor import Tensor
-from stillframe.tracer.interpreter import DECLINED, Tracer, refines
+from stillframe.tracer.interpreter import DECLINED, NO_LISTS, Tracer, refines
 from stillframe.tracer.kinds import is_a
 from stillframe.tracer.semantics.arrays import leaf, lift
 from stillframe.tracer.values import Rows
+
+_MOST_GIVEN_UP = 4
 
 
 class Collector:
@@ -35,6 +37,9 @@ class Collector:
 
     def __init__(self, t: Tracer, site: Any) -> None:
         self.t, self.site = t, ("list", site)
+        # Each one that is given up costs a whole trace.
+        given_up = [each for each in t.must_roll if each[0] == "list"]
+        self.is_allowed = not {self.site, NO_LISTS} & t.must_roll and len(given_up) < _MOST_GIVEN_UP
         self.lists: dict[int, list[Any]] = {}
         self.forms: dict[int, Form] = {}
         self.arrays: dict[int, Any] = {}
@@ -52,7 +57,7 @@ class Collector:
         t, key, value = self.t, id(items), self.t.use(value)
         form = Form.of(value) if is_a(value, PlainArray | Tensor) else None
         is_regular = loop.count is not None and loop.is_sure and key not in self._appended
-        if form is None or not is_regular or self.site in t.must_roll or key in t.looked_into:
+        if form is None or not is_regular or not self.is_allowed or key in t.looked_into:
             return DECLINED
         is_cut_off = is_a(value, Tensor) and value.requires_grad and not is_grad_enabled()
         if form.weak_kinds or is_local(form.shape) or is_cut_off or not _is_row_major(value):
@@ -85,15 +90,20 @@ class Collector:
 
     def finish(self, loop: Pass, results: Sequence[Array]) -> None:
         give_up = functools.partial(self.t.start_again_rolling, self.site)
-        depth = len(self.t.inputs.loops)
         for key, items in self.lists.items():
             value, _ = self._appended[key]
             older = [value] if value._storage.predates(loop.start) else []
             aliases = [*older, *results, *(slot.initial for slot in loop.slots)]
             aliases = [] if is_a(value, PlainScalar) else aliases
-            versions = {each._storage: each._storage.version for each in aliases}
-            items.append(Rows(self.arrays[key], type(value), versions, depth, give_up))
+            rows = Rows(self.arrays[key], type(value), aliases, _state(self.t, aliases), give_up)
+            items.append(rows)
             self.t.collected[key] = give_up
+
+
+def _state(t: Tracer, arrays: Sequence[Array]) -> list[Any]:
+    """A further loop counts as a change, since the rest of its pass may yet write to them."""
+    depth = len(t.inputs.loops)
+    return [(depth, x._storage.version, is_a(x, Tensor) and x.requires_grad) for x in arrays]
 
 
 def _is_row_major(value: Any) -> bool:
@@ -125,9 +135,10 @@ def _register(function: Any, use: Callable[..., Any], takes_tensors: bool = Fals
         others = [t.use(each) for each in items if type(each) is not Rows]
         is_tensor = any(is_a(each, Tensor) for each in (*others, *(x.array for x in rows)))
         is_regular = all(_is_row_major(x) for x in others if is_a(x, Array))
-        is_current = all(x.is_current(len(t.inputs.loops)) for x in rows)
+        is_current = all(_state(t, x.aliases) == x.state for x in rows)
         if (is_tensor and not takes_tensors) or not is_regular or not is_current:
             return DECLINED
+        t.looked_into.add(id(items))
         blocks = [x.array if type(x) is Rows else [x] for x in items]
 
         def apply(blocks: list[Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -150,7 +161,7 @@ def _concatenate(whole: Any, /, axis: Any = 0) -> Any:
 
 
 def _array(whole: Any, /, dtype: Any = None) -> Any:
-    if dtype is not None and np.dtype(dtype).kind != "f":
+    if dtype is not None and (np.dtype(dtype).kind != "f" or whole.dtype.kind == "c"):
         raise TypeError("NumPy checks that each item fits")
     return creation.asarray(whole, dtype)
 
