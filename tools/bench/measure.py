@@ -14,7 +14,7 @@ from tools.bench.peers import Unavailable, start_up, synchronised
 from tools.bench.row import OURS, Call, Result, Row, Settings, Writing
 
 ROUND_SECONDS = 0.1
-SETTLE_SECONDS = 0.03
+SETTLE_SECONDS = 0.12  # OpenBLAS keeps a core busy for 0.1 s after a call
 TOLERANCES = {32: 2e-5, 64: 1e-9}  # by the bits of a float, relative to an array's largest value
 
 
