@@ -5,7 +5,7 @@ import itertools
 from collections import defaultdict
 
 from stillframe.ir.sizes import Size
-from stillframe.kernels.loops import Buffer, Program, flatten
+from stillframe.kernels.loops import Buffer, Program, flatten, memory_of
 
 _LINE = 64  # bytes
 
@@ -25,7 +25,7 @@ def plan_arena(program: Program) -> None:
             if planned and buffer not in fixed and buffer not in last_use:
                 born[0 if buffer.roams else at].append(buffer)
                 last_use[buffer] = at
-        for buffer in (each.memory for each in (*step.reads(), *step.writes())):
+        for buffer in memory_of(step):
             if buffer in last_use:
                 last_use[buffer] = len(steps) if buffer.roams else at
 

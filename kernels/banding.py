@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from stillframe.ir.sizes import Shape, Size, example, is_local
+from stillframe.ir.sizes import Shape, Size, exact_quotient, example, is_local
 from stillframe.kernels.axes import collapse
 from stillframe.kernels.loops import (
     Bands,
@@ -163,7 +163,7 @@ class _Run(NamedTuple):
         free: defaultdict[int, list[int]] = defaultdict(list)
         for step in self.steps:
             for buffer in (each.memory for each in step.writes()):
-                row = _exact_quotient(buffer.size, self.rows)
+                row = _fixed_ratio(buffer.size, self.rows)
                 if buffer in own and row is not None and buffer not in bands.private:
                     size = -(-row * bands.height * buffer.dtype.itemsize // 64) * 64
                     if not free[size] and bands.scratch + size <= _MOST_PRIVATE:
@@ -179,7 +179,7 @@ class _Run(NamedTuple):
         shared = self.even - set(bands.private)
         if _bytes(self.even) // example(self.rows) < _NEAR and _bytes(shared) > _FAR:
             for buffer in dict.fromkeys(b.memory for step in self.steps for b in _in_order(step)):
-                row = _exact_quotient(buffer.size, self.rows)
+                row = _fixed_ratio(buffer.size, self.rows)
                 if row and buffer in shared and row * bands.height * buffer.dtype.itemsize > 1024:
                     bands.streamed[buffer] = row
         return [bands]
@@ -206,9 +206,9 @@ def _bytes(buffers: set[Buffer]) -> int:
 def _common_factor(a: Size, b: Size) -> Size:
     if isinstance(a, int) and isinstance(b, int):
         return math.gcd(a, b)
-    return next((x for x, y in ((a, b), (b, a)) if _exact_quotient(y, x) is not None), 1)
+    return next((x for x, y in ((a, b), (b, a)) if _fixed_ratio(y, x) is not None), 1)
 
 
-def _exact_quotient(a: Size, b: Size) -> int | None:
-    ratio = example(a) // max(example(b), 1)
-    return ratio if b * ratio == a else None
+def _fixed_ratio(a: Size, b: Size) -> int | None:
+    ratio = exact_quotient(a, b)
+    return ratio if isinstance(ratio, int) else None

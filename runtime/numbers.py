@@ -163,6 +163,7 @@ def _combine(function: Any, a: Any, b: Any) -> Any:
     x, y = _strong(a, dtype), _strong(b, dtype)
     if function is operator.pow and dtype.kind == "c":
         _expect((x != 0) | (y.imag == 0))
+    # A scalar raised to a constant 0.5 keeps the sign that pow() gives to zero.
     return _finite(function(x, b if type(b) is float else y))
 
 

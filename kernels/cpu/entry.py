@@ -29,6 +29,7 @@ from stillframe.kernels.loops import (
     Repeat,
     Step,
     flatten,
+    memory_of,
 )
 
 _PATIENCE = 2000 * CHUNK_WORK  # the work between two looks for Ctrl-C: some 20 ms
@@ -43,10 +44,10 @@ class Entry(Workspace):
             step: _render(module, step) for step in dict.fromkeys(flatten(program.steps))
         }
         self.on_one_core = {
-            buffer.memory
+            buffer
             for step in self.kernels
             if isinstance(step, Call | Compress) or (isinstance(step, Loop) and step.ordered)
-            for buffer in (*step.reads(), *step.writes())
+            for buffer in memory_of(step)
         }
         self.patience = self.variable(self.operand(_PATIENCE))
         self.store(self.const(True, BOOL), self.failed)

@@ -112,9 +112,8 @@ class Nest:
         count = self.width * (1 if not simple else 4 if len(self.expressions) < 12 else 2)
         if isinstance(axis.extent, int):
             count = min(count, 1 << max(axis.extent - 1, 0).bit_length())
-            while count > self.width and -axis.extent % count > max(
-                self.width - 1, axis.extent // 16
-            ):
+            tolerable = max(self.width - 1, axis.extent // 16)  # lanes beyond the end
+            while count > self.width and -axis.extent % count > tolerable:
                 count //= 2  # a short axis would spend much of its time in masked lanes
         return max(count, 4)  # LLVM would pad fewer with junk, which can raise errors
 

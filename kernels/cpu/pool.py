@@ -6,6 +6,7 @@ Chunks do not depend on the number of threads, so neither do results.
 """
 
 import sys
+from collections.abc import Sequence
 
 from stillframe.ir.types import BOOL, INDEX
 from stillframe.kernels.cpu.builder import (
@@ -54,6 +55,10 @@ class _PoolCode(Function):
         with self.when(polls.get() > _SPINS):
             self.call(_YIELD, INT)
 
+    def run_chunk(self, job: Sequence[Value], start: Value, scratch: Value) -> None:
+        kernel, arguments, count, grain = job
+        self.call(kernel.name, None, arguments, start, self.smaller(start + grain, count), scratch)
+
 
 def define(module: Module, workers: int) -> None:
     """Adds `parallel(kernel, arguments, count, grain, scratch)`, which needs the symbol `pool`."""
@@ -79,8 +84,7 @@ def _define_drain(module: Module) -> None:
             kernel, arguments = (code.load(code.field(n), POINTER) for n in ("kernel", "arguments"))
             grain, count = (code.load(code.field(name), INDEX) for name in ("grain", "count"))
             start = code.where(is_worker, end - 1, front) * grain
-            stop = code.smaller(start + grain, count)
-            code.call(kernel.name, None, arguments, start, stop, scratch)
+            code.run_chunk((kernel, arguments, count, grain), start, scratch)
             faults = code.call("fetestexcept", INT, all_faults)
             with code.when(is_worker & (faults != 0), rare=True):
                 code.atomic("or", code.field("faults"), code.convert("zext", faults, INDEX))
@@ -144,7 +148,7 @@ def _define_parallel(module: Module, workers: int) -> None:
         code.atomic("xchg", code.field("busy"), 0)
         code.leave()
     with code.loop(0, count, grain) as start:
-        code.call(kernel.name, None, arguments, start, code.smaller(start + grain, count), scratch)
+        code.run_chunk((kernel, arguments, count, grain), start, scratch)
     module.define(code, "parallel")
 
 

@@ -201,7 +201,7 @@ def call_numpy(
 
 
 def _listed(t: Tracer, value: Any) -> Any:
-    """A deque as a list. One that is still growing would need a translation for each length."""
+    """A deque as a list. It refuses one that still grows, and a long list: both cost too much."""
     window = t.use(value)
     is_given = type(window) is list and t.entry(window) is not None
     if is_given and t.is_break_cheap and _item_count(window) > _MOST_ITEMS:

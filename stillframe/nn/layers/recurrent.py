@@ -127,7 +127,6 @@ def _scan(
         for at in (1, 0) if backwards else (0, 1):
             halves[at], state = _scan(halves[at], state, weights, step, backwards)
         return np.concatenate(halves), state
-    # Writing into one array, and not appending to a list, lets the loop stay a loop.
     output = filled((len(gates), *state[0].shape), 0, gates)
     for t in range(len(gates) - 1, -1, -1) if backwards else range(len(gates)):
         state = step(gates[t], F.linear(state[0], *weights), state)
